@@ -1,0 +1,47 @@
+"""The `vime` command. Only the chosen command's module is imported, so each starts quickly."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from vime import __version__
+from vime.cli.common import CommandError
+
+# Each module has `configure(parser)` and `run(args) -> exit code`.
+COMMANDS = {
+    "lint": "report every mistake in specs",
+    "show": "print a spec with every default filled in",
+    "compile": "lint specs, then write their launch scripts",
+    "run": "compile a one-node job and start it on this machine",
+    "supervise": "used by launch.sh: run one node of a compiled job",
+    "stop": "used by stop.sh: stop one node of a compiled job",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="vime", description="GRPO jobs for Ascend NPUs, from a YAML spec.")
+    parser.add_argument("--version", action="version", version=f"vime {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if words[:1] == [name]:
+            module = importlib.import_module(f"vime.cli.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        exit_code: int = args.run(args)
+        sys.stdout.flush()
+    except CommandError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return exit_code

@@ -1,0 +1,1 @@
+"""A compiled job as a training run."""

@@ -1,0 +1,58 @@
+"""What every device offers. Nothing outside this package asks what hardware it is on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from vime.spec.layout import EngineLayout
+
+if TYPE_CHECKING:
+    import torch
+
+    from vime.runtime.transports.base import Transport
+
+
+@dataclass
+class EngineLaunch:
+    """The device's part of an engine's command."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    vllm_args: dict[str, Any] = field(default_factory=dict)  # by their Python names, as in engine_args
+
+
+class Device(Protocol):
+    """One process's view of its node's hardware."""
+
+    collective: str  # torch.distributed's backend
+    torch_device: "torch.device"  # set by `activate`
+
+    def activate(self, device_id: int) -> None:
+        """Binds a trainer rank's process to one device. Comes before any tensor is made."""
+
+    def prepare_megatron(self) -> None:
+        """Comes before anything from Megatron or Bridge is imported."""
+
+    def attention(
+        self,
+        query: "torch.Tensor",
+        key: "torch.Tensor",
+        value: "torch.Tensor",
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+        scale: float,
+    ) -> "torch.Tensor":
+        """Causal attention within sequences packed end to end, as [tokens, heads, head_dim].
+
+        A sequence's queries are its last tokens: keys before them are a prefix that all of them see.
+        """
+
+    def engine_launch(self, engine: EngineLayout) -> EngineLaunch: ...
+
+    def transport(self, rank: int) -> "Transport":
+        """How this trainer rank's weights reach the engines, under the job's placement."""
+
+    def release_memory(self) -> None:
+        """Gives cached memory back, so that another process can have it."""
+
+    def peak_memory(self) -> int:
+        """The most bytes that this process has held since the last call."""

@@ -1,0 +1,1 @@
+"""CPU processes standing in for devices."""

@@ -1,0 +1,52 @@
+"""The CPU as a Device."""
+
+import os
+
+import torch
+
+from vime.runtime.devices.base import EngineLaunch
+from vime.runtime.devices.cpu import memory
+from vime.runtime.devices.cpu.attention import packed_attention
+from vime.runtime.transports.base import Transport
+from vime.runtime.transports.gloo import GlooBroadcast
+from vime.runtime.transports.shared_memory import SharedMemoryHandles
+from vime.spec.job_file import JobFile
+from vime.spec.layout import EngineLayout
+
+
+class CpuDevice:
+    collective = "gloo"
+    torch_device = torch.device("cpu")
+    attention = staticmethod(packed_attention)
+    release_memory = staticmethod(memory.release_freed_memory)
+    peak_memory = staticmethod(memory.take_peak_memory)
+
+    def __init__(self, compiled: JobFile, node: str) -> None:
+        self.compiled = compiled
+        layout = compiled.layout
+        self.num_ranks = sum(slot.node == node for slot in layout.trainer)
+        self.num_engine_workers = sum(len(engine.devices) for engine in layout.engines if engine.node == node)
+
+    def activate(self, device_id: int) -> None:
+        memory.keep_freed_memory()
+        torch.set_num_threads(self._threads(self.num_ranks))
+
+    def prepare_megatron(self) -> None:
+        from vime.runtime.devices.cpu.megatron import prepare
+
+        prepare()
+
+    def engine_launch(self, engine: EngineLayout) -> EngineLaunch:
+        threads = {"OMP_NUM_THREADS": str(self._threads(self.num_engine_workers))}
+        return EngineLaunch(env=memory.KEEP_FREED_MEMORY | threads)
+
+    def transport(self, rank: int) -> Transport:
+        return (SharedMemoryHandles if self.compiled.job.is_colocated else GlooBroadcast)(self.compiled, rank)
+
+    def _threads(self, num_peers: int) -> int:
+        """Processes that work at the same time divide the cores. Roles that take turns each use them all."""
+        job = self.compiled.job
+        if chosen := job.env.get("OMP_NUM_THREADS"):
+            return int(chosen)
+        num_busy = self.num_ranks + self.num_engine_workers if job.train.overlap else num_peers
+        return max(len(os.sched_getaffinity(0)) // max(num_busy, 1), 1)

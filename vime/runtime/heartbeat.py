@@ -1,0 +1,18 @@
+"""How any process of a job tells its node's supervisor that it is not stuck."""
+
+import os
+import time
+
+PROGRESS_FILE_VARIABLE = "VIME_PROGRESS_FILE"
+
+_last = ("", 0.0)
+
+
+def report_progress(activity: str) -> None:
+    """Call when a load, a sample, a micro-batch or a save begins or ends. A stall is blamed on `activity`."""
+    global _last
+    now = time.monotonic()
+    if (path := os.environ.get(PROGRESS_FILE_VARIABLE)) and (activity != _last[0] or now - _last[1] > 0.2):
+        _last = (activity, now)
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(activity)

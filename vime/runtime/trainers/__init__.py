@@ -1,0 +1,1 @@
+"""The Trainer seam: one rank of the model that learns."""

@@ -1,0 +1,1 @@
+"""The Transport seam: how new weights reach the engines, through vLLM's weight-transfer routes."""

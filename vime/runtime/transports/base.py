@@ -1,0 +1,59 @@
+"""What every transport offers, and what they share."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from vime.runtime.engines.endpoint import Endpoint
+
+BUCKET_BYTES = 512 << 20
+
+NamedTensors = list[tuple[str, Tensor]]
+
+# What vLLM joins into one parameter, and holds until all of its parts have come.
+_FUSED_PART = re.compile(r"(?<=\.)([qkv]_proj|gate_proj|up_proj|experts)\..*")
+
+
+class Transport(Protocol):
+    """The sending side. Every trainer rank has one, and calls it at the same time."""
+
+    def connect(self, engines: list[Endpoint]) -> None:
+        """Once, when all engines are up. `engines` is in the layout's order."""
+
+    def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Returns when the engines have loaded all of them. The driver opens and closes the update."""
+
+
+def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int = BUCKET_BYTES) -> Iterator[NamedTensors]:
+    """Runs of about `limit` bytes, so that no rank holds a second whole model. A fused module is not cut."""
+    bucket: NamedTensors = []
+    size, previous_module = 0, None
+    for name, tensor in tensors:
+        module = _FUSED_PART.sub("", name)
+        if bucket and size + tensor.nbytes > limit and module != previous_module:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append((name, tensor.contiguous()))
+        size, previous_module = size + tensor.nbytes, module
+    if bucket:
+        yield bucket
+
+
+def describe(bucket: NamedTensors) -> dict[str, Any]:
+    """The fields of `update_info` that every backend has."""
+    return {
+        "names": [name for name, _ in bucket],
+        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
+        "shapes": [list(tensor.shape) for _, tensor in bucket],
+    }
+
+
+def allocate(
+    names: list[str], dtype_names: list[str], shapes: list[list[int]]
+) -> Iterator[tuple[str, Tensor]]:
+    """Empty tensors for what `describe` announced."""
+    for name, dtype_name, shape in zip(names, dtype_names, shapes, strict=True):
+        yield name, torch.empty(shape, dtype=getattr(torch, dtype_name))

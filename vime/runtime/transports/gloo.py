@@ -1,0 +1,44 @@
+"""Both ends of a weight broadcast over gloo. The fields are those of vLLM-Ascend's HCCL backend."""
+
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from vime.runtime.transports.base import NamedTensors, allocate
+from vime.runtime.transports.broadcast import Broadcast
+
+TIMEOUT = timedelta(minutes=5)
+
+
+def open_store(address: str, port: int, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
+    """A rendezvous on one address. Left to itself, torch listens on every interface."""
+    listener = socket.create_server((address, port)).detach() if rank == 0 else None
+    return dist.TCPStore(address, port, world_size, rank == 0, timeout, master_listen_fd=listener)
+
+
+def join_group(address: str, port: int, rank: int, world_size: int) -> Any:
+    """A group apart from torch's default one, which trainer and engines each have their own of."""
+    return dist.ProcessGroupGloo(
+        open_store(address, port, rank, world_size, TIMEOUT), rank, world_size, TIMEOUT
+    )
+
+
+def receive(
+    group: Any, names: list[str], dtype_names: list[str], shapes: list[list[int]]
+) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in allocate(names, dtype_names, shapes):
+        group.broadcast(tensor, 0).wait()
+        yield name, tensor
+
+
+class GlooBroadcast(Broadcast):
+    def open_group(self, address: str, port: int, world_size: int) -> None:
+        self.group = join_group(address, port, 0, world_size)
+
+    def broadcast(self, bucket: NamedTensors) -> None:
+        for _, tensor in bucket:
+            self.group.broadcast(tensor, 0).wait()

@@ -1,0 +1,57 @@
+"""Colocated placement on a CPU: both ends of handing weights over through shared memory."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from vime.runtime.engines.endpoint import Endpoint
+from vime.runtime.transports.base import allocate, buckets, describe
+from vime.spec.job_file import JobFile
+from vime.spec.layout import Slot
+
+
+class SharedMemoryHandles:
+    """Each engine is served by the trainer rank on its first device."""
+
+    def __init__(self, compiled: JobFile, rank: int) -> None:
+        layout = compiled.layout
+        self.served = [
+            engine.index
+            for engine in layout.engines
+            if Slot(node=engine.node, device=engine.devices[0]) == layout.trainer[rank]
+        ]
+        self.engine: Endpoint | None = None
+
+    def connect(self, engines: list[Endpoint]) -> None:
+        if self.served:
+            self.engine = engines[self.served[0]]
+            self.engine.call("/init_weight_transfer_engine", {"init_info": {}})
+
+    def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for bucket in buckets(item for item in tensors if self.engine):
+            assert self.engine is not None
+            # A file without a name: the kernel frees it however this process ends.
+            with open(os.memfd_create("vime-weights"), "wb") as memory:
+                for _, tensor in bucket:
+                    memory.write(_bytes_of(tensor))
+                memory.flush()
+                handle = f"/proc/{os.getpid()}/fd/{memory.fileno()}"
+                self.engine.call("/update_weights", {"update_info": describe(bucket) | {"handle": handle}})
+            bucket.clear()
+
+
+def receive(
+    handle: str, names: list[str], dtype_names: list[str], shapes: list[list[int]]
+) -> Iterator[tuple[str, Tensor]]:
+    """Copies, since vLLM may hold a tensor for longer than the sender does."""
+    with open(handle, "rb") as memory:
+        for name, tensor in allocate(names, dtype_names, shapes):
+            if memory.readinto(_bytes_of(tensor)) != tensor.nbytes:
+                raise ValueError(f"the shared memory ends before {name} does")
+            yield name, tensor
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().reshape(-1).view(torch.uint8).numpy().data

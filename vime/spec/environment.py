@@ -1,0 +1,60 @@
+"""The variables that vime sets for a job, each with its reason. The spec's `env` is applied on top."""
+
+from typing import NamedTuple
+
+from vime.spec.layout import NodeLayout, PortLayout
+from vime.spec.models import Job
+
+
+class Variable(NamedTuple):
+    name: str
+    value: str
+    reason: str
+
+
+def shared_variables(job: Job, ports: PortLayout) -> list[Variable]:
+    """Those that are the same on every node."""
+    variables = [
+        Variable("PYTHONUNBUFFERED", "1", "Logs arrive as they are written."),
+        Variable("HF_HUB_DISABLE_TELEMETRY", "1", "A job contacts only what its spec names."),
+        Variable("TRANSFORMERS_VERBOSITY", "error", "Every rank would repeat the same advice."),
+    ]
+    if job.hardware.is_ascend:
+        variables += [
+            Variable("HCCL_HOST_SOCKET_PORT_RANGE", str(ports.hccl_host), "HCCL keeps to the job's ports."),
+            Variable("HCCL_NPU_SOCKET_PORT_RANGE", str(ports.hccl_npu), "Unset, groups on one device clash."),
+            Variable("HCCL_CONNECT_TIMEOUT", "1800", "Ranks finish loading a large model minutes apart."),
+            Variable(
+                "PYTORCH_NPU_ALLOC_CONF", "expandable_segments:False", "Sleep mode and IPC need it off."
+            ),
+            Variable("VLLM_ASCEND_ENABLE_NZ", "0", "Weights in the NZ format cannot be updated."),
+            Variable("VLLM_USE_AOT_COMPILE", "0", "Off wherever weight updates are known to work."),
+            Variable("DISABLE_L2_CACHE", "1", "CANN's argument cache is off in those jobs too."),
+            Variable("CUDA_DEVICE_MAX_CONNECTIONS", "1", "Megatron asks for it on any hardware."),
+        ]
+    return variables
+
+
+def node_variables(job: Job, node: NodeLayout) -> list[Variable]:
+    """Those that must be in the shell that starts Ray. The address and interface are set by launch.sh."""
+    if not job.hardware.is_ascend:
+        return []
+    return [
+        Variable("ASCEND_RT_VISIBLE_DEVICES", ",".join(map(str, node.devices)), "This node's devices."),
+        Variable("RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES", "1", "Ray leaves that list alone."),
+    ]
+
+
+def address_variables(job: Job) -> list[str]:
+    """Names that hold the node's address."""
+    return ["VLLM_HOST_IP", *(["HCCL_IF_IP"] if job.hardware.is_ascend else [])]
+
+
+def interface_variables(job: Job) -> dict[str, str]:
+    """Names that hold the node's interface, each with its prefix: without `=`, HCCL matches eth10 for eth1."""
+    names = {"GLOO_SOCKET_IFNAME": "", "TP_SOCKET_IFNAME": ""}
+    return names | ({"HCCL_SOCKET_IFNAME": "="} if job.hardware.is_ascend else {})
+
+
+# Inherited values that would send Ray or torch somewhere else.
+CLEARED_VARIABLES = ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "MASTER_ADDR", "MASTER_PORT")

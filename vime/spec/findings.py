@@ -1,0 +1,39 @@
+"""What lint reports, as plain data. Formatting lives with the commands."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Severity = Literal["error", "warning"]
+
+
+class Position(NamedTuple):
+    """Where something was written. Lines and columns count from 1."""
+
+    file: str
+    line: int = 1
+    column: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    position: Position
+    severity: Severity
+    rule: str
+    key: str
+    message: str
+    hint: str
+
+
+class SpecError(Exception):
+    """A spec cannot be read as a job."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__("\n".join(f"{found.position}: {found.message}" for found in findings))
+        self.findings = sorted(set(findings))
+
+
+def refusal(position: Position, rule: str, message: str, hint: str, key: str = "") -> SpecError:
+    return SpecError(Finding(position, "error", rule, key, message, hint))

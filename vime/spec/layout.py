@@ -1,0 +1,134 @@
+"""Who runs where. Rules, plan, templates and the runtime all take their arithmetic from here."""
+
+from functools import cached_property
+from typing import Self
+
+from vime.spec.models import Job
+from vime.spec.models.base import Section
+from vime.spec.models.cluster import PortRange, port_range
+
+
+class NodeLayout(Section):
+    name: str
+    address: str | None = None  # None under Slurm, where it is found at run time
+    interface: str | None = None
+    devices: tuple[int, ...]
+
+
+class Slot(Section):
+    """One device of one node."""
+
+    node: str
+    device: int
+
+
+class EngineLayout(Section):
+    index: int
+    node: str
+    devices: tuple[int, ...]
+    port: int
+
+
+class PortLayout(Section):
+    # On the head.
+    ray: int
+    dashboard: int
+    supervisor: int
+    ray_client: int
+    autoscaler_metrics: int
+    dashboard_metrics: int
+    # On the node of the trainer's first rank.
+    trainer: int
+    weight_sync: int
+    # On every node.
+    node_manager: int
+    object_manager: int
+    agent_http: int
+    agent_grpc: int
+    runtime_env_agent: int
+    node_metrics: int
+    engines: PortRange
+    hccl_host: PortRange
+    hccl_npu: PortRange
+    ray_workers: PortRange
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        ports = job.cluster.ports
+        pinned = {name: getattr(ports, name) for name in ("ray", "dashboard", "hccl_host", "hccl_npu")}
+        ranges = {
+            "engines": port_range(ports.base + 100, 64),
+            "ray_workers": port_range(ports.base + 500, 500),
+        }
+        in_order = {name: ports.base + offset for offset, name in enumerate(cls.model_fields)}
+        return cls(**(in_order | ranges | pinned))
+
+
+class Layout(Section):
+    """Devices are handed out in the order of the nodes: first to the trainer, then to the engines."""
+
+    nodes: tuple[NodeLayout, ...]
+    trainer: tuple[Slot, ...]  # by rank
+    engines: tuple[EngineLayout, ...]
+    ports: PortLayout
+    data_parallel: int
+    samples_per_step: int
+    updates_per_step: int
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        """The layout of a job that the rules have passed."""
+        nodes, ports = nodes_of(job), PortLayout.of(job)
+        slots = [(node, place) for node in nodes for place in range(len(node.devices))]
+        width, start = job.rollout.devices_per_engine, first_engine_slot(job)
+        engines = (
+            EngineLayout(
+                index=index,
+                node=node.name,
+                devices=node.devices[place : place + width],
+                port=ports.engines.first + place,
+            )
+            for index, (node, place) in enumerate(slots[start : start + job.rollout.devices : width])
+        )
+        trainer = (Slot(node=node.name, device=node.devices[at]) for node, at in slots[: job.train.devices])
+        return cls(
+            nodes=nodes,
+            trainer=tuple(trainer),
+            engines=tuple(engines),
+            ports=ports,
+            data_parallel=job.train.devices // devices_per_replica(job),
+            samples_per_step=samples_per_step(job),
+            updates_per_step=samples_per_step(job) // job.train.samples_per_update,
+        )
+
+    @property
+    def head(self) -> NodeLayout:
+        return self.nodes[0]
+
+    @cached_property
+    def nodes_by_name(self) -> dict[str, NodeLayout]:
+        return {node.name: node for node in self.nodes}
+
+
+def nodes_of(job: Job) -> tuple[NodeLayout, ...]:
+    cluster = job.cluster
+    if cluster.nodes:
+        return tuple(NodeLayout(**dict(node)) for node in cluster.nodes)
+    return tuple(
+        NodeLayout(name=f"node-{index}", devices=cluster.devices)
+        for index in range(cluster.slurm.nodes if cluster.slurm else 0)
+    )
+
+
+def first_engine_slot(job: Job) -> int:
+    return 0 if job.is_colocated else job.train.devices
+
+
+def devices_per_replica(job: Job) -> int:
+    """Trainer devices that work on the same micro-batch."""
+    parallel = job.train.parallel
+    return parallel.tensor * parallel.pipeline * parallel.context
+
+
+def samples_per_step(job: Job) -> int:
+    return job.rollout.prompts_per_step * job.rollout.samples_per_prompt

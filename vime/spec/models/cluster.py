@@ -1,0 +1,114 @@
+"""Where a job runs: `cluster` and `container`."""
+
+import ipaddress
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
+
+from vime.spec.models.base import (
+    ANY_CASE,
+    Arguments,
+    Count,
+    NonEmptyText,
+    Section,
+    Size,
+    Text,
+    derived,
+    expected,
+    key,
+    matching,
+    required,
+    section,
+)
+
+MAX_NODES = 4096
+PORTS_PER_JOB = 1000
+
+
+class _Span(NamedTuple):
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}"
+
+
+def _span(value: Any) -> _Span:
+    match = re.fullmatch(r"(\d{1,5}) ?- ?(\d{1,5})", str(value), re.ASCII)
+    if not match or not 1024 <= int(match[1]) <= int(match[2]) <= 65535:
+        raise expected("a range of ports from 1024 to 65535, such as 25000-25099")
+    return _Span(int(match[1]), int(match[2]))
+
+
+def port_range(first: int, count: int) -> _Span:
+    return _Span(first, first + count - 1)
+
+
+def _address(text: str) -> str:
+    try:
+        return str(ipaddress.IPv4Address(text))
+    except ValueError:
+        raise expected("an IPv4 address", "HCCL takes an address, not a host name") from None
+
+
+Port = Annotated[int, Field(ge=1024, le=65535)]
+PortRange = Annotated[_Span, BeforeValidator(_span), PlainSerializer(str), WithJsonSchema({"type": "string"})]
+DeviceIds = Annotated[tuple[Annotated[int, Field(ge=0, le=63)], ...], Field(min_length=1, max_length=64)]
+NodeName = Annotated[
+    str, matching(r"[A-Za-z0-9][\w.-]{0,62}", "up to 63 letters, digits, dots, hyphens and underscores")
+]
+Interface = Annotated[str, matching(r"\w[\w.:@-]{0,14}", "one interface's exact name, such as enp67s0f5")]
+
+
+class Node(Section):
+    name: NodeName = required("The node's name, and its folder under nodes/.")
+    address: Annotated[str, AfterValidator(_address)] = required("The address that other nodes reach it on.")
+    interface: Interface | None = key(None, "Its network interface. Default: the one that owns the address.")
+    devices: DeviceIds = derived("The device ids to use on it, ascending. Default: cluster.devices.")
+
+
+class Slurm(Section):
+    nodes: int = required("How many nodes to ask for.", ge=1, le=MAX_NODES)
+    gres: Annotated[str, matching(r"[\w:.-]+", "a resource name, such as npu")] = key(
+        "npu", "What the site's Slurm calls a device."
+    )
+    options: Arguments = key({}, "More sbatch options by their long names, such as {partition: ascend}.")
+
+
+class Ports(Section):
+    base: int = key(21000, "The first of a block of 1,000 that holds every port.", ge=1024, le=64536)
+    ray: Port = derived("Ray's port on the head. Default: base.")
+    dashboard: Port = derived("Ray's dashboard, on the head's loopback. Default: base + 1.")
+    hccl_host: PortRange = derived("HCCL's ports on the host. Default: base + 200 to base + 299.")
+    hccl_npu: PortRange = derived("HCCL's ports on the devices. Default: base + 300 to base + 399.")
+
+
+class Cluster(Section):
+    hardware: Annotated[Literal["a2", "a2-32g", "a3", "cpu"], ANY_CASE] = required(
+        "a2 (8 x 64 GB), a2-32g (8 x 32 GB), a3 (16 x 64 GB) or cpu (2 stand-in devices)."
+    )
+    devices_per_node: int = derived("Devices to use on each node. Default: the hardware's.", ge=1, le=64)
+    devices: DeviceIds = derived("The device ids to use on every node, ascending. Default: from 0 up.")
+    host_memory: Size | None = key(None, "A node's memory, such as 1TiB. When given, it is checked.")
+    cann_path: NonEmptyText = key("/usr/local/Ascend", "Where CANN is installed.")
+    nodes: Annotated[tuple[Node, ...], Field(min_length=1, max_length=MAX_NODES)] | None = derived(
+        "The nodes; the first is the head. Default: one node, `local`, on 127.0.0.1."
+    )
+    slurm: Slurm | None = key(None, "Take the nodes from Slurm, instead of `nodes`.")
+    ports: Ports = section(Ports, "The job's ports. Jobs whose blocks differ can share a host.")
+    join_timeout: Count = key(600, "Seconds that the nodes wait for each other.")
+
+
+class Container(Section):
+    image: Annotated[str, matching(r"\w[\w./:@-]*", "an image's name, such as vime:0.1.0-a2")] = derived(
+        "The image. Default: the local tag that docker/ builds."
+    )
+    mounts: tuple[NonEmptyText, ...] = key(
+        (), "More mounts, as PATH, HOST:INSIDE or HOST:INSIDE:ro. The job's own paths need not be listed."
+    )
+    shm_size: Size = key(64 << 30, "The size of /dev/shm.")
+    privileged: bool = derived("Run privileged. Default: true on Ascend.")
+    user: NonEmptyText | None = key(None, "The user inside the container, as `docker run --user` takes it.")
+    npu_smi: NonEmptyText | None = key(None, "npu-smi's path on the host. Default: the one on PATH.")
+    args: tuple[Text, ...] = key((), "More words for `docker run`.")

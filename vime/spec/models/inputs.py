@@ -1,0 +1,96 @@
+"""What a job learns from: `model`, `data`, `reward` and `eval`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from vime.spec.models.base import (
+    ANY_CASE,
+    AS_MAP,
+    AS_SCALAR,
+    MAP_OR_SCALAR,
+    Arguments,
+    Count,
+    FunctionPath,
+    NonEmptyText,
+    Paths,
+    Section,
+    Text,
+    derived,
+    key,
+    matching,
+    required,
+)
+
+
+def is_folder(model_path: str) -> bool:
+    """Whether a model is named by a path. Anything else is a hub id."""
+    return model_path.startswith(("/", "."))
+
+
+class Model(Section):
+    path: NonEmptyText = required("A Hugging Face folder if it starts with / or a dot, otherwise a hub id.")
+    architecture: (
+        Annotated[Annotated[NonEmptyText, AS_SCALAR] | Annotated[Arguments, AS_MAP], MAP_OR_SCALAR] | None
+    ) = key(None, "A preset, a config.json's path, or its keys. Default: the preset that `path` names.")
+    dtype: Annotated[Literal["bfloat16", "float32"], ANY_CASE] = derived(
+        "The precision of the forward pass. Default: bfloat16; float32 on cpu."
+    )
+    weights: NonEmptyText = derived("Starting weights, Hugging Face or Megatron torch_dist. Default: path.")
+    reference: NonEmptyText = derived("The KL term's weights. Default: the starting weights.")
+
+
+class Data(Section):
+    path: Paths = required("A .jsonl or .parquet file, or a list of them.")
+    prompt_key: NonEmptyText = key("prompt", "The column with the prompt: text, or a list of messages.")
+    label_key: NonEmptyText = key("label", "The column with the answer; dotted for a nested one.")
+    prompt_suffix: Text = key("", "Added to the last user message, to ask for the scorer's format.")
+    chat_template: Annotated[Annotated[bool, AS_SCALAR] | Annotated[Arguments, AS_MAP], MAP_OR_SCALAR] = key(
+        True, "Apply the model's chat template. A map gives it arguments: {enable_thinking: false}."
+    )
+    shuffle: bool = key(True, "Shuffle the rows anew in each epoch, by the job's seed.")
+    max_prompt_tokens: Count = derived(
+        "Longer rows are dropped, and counted aloud. Default: 1024, or what max_context_tokens leaves."
+    )
+
+
+class CustomReward(Section):
+    function: FunctionPath | None = key(
+        None, "`def score(args, sample)`, plain or async, by its dotted path."
+    )
+    url: Annotated[str, matching(r"https?://[^\s/]\S*", "an http:// or https:// URL")] | None = key(
+        None, "A service that is sent each sample and answers with a number."
+    )
+
+
+RewardName = Literal["math", "deepscaler", "dapo", "gsm8k", "last_number", "exact"]
+Reward = Annotated[
+    Annotated[RewardName, ANY_CASE, AS_SCALAR] | Annotated[CustomReward, AS_MAP], MAP_OR_SCALAR
+]
+
+
+class EvalSet(Section):
+    path: Paths = required("A .jsonl or .parquet file, or a list of them.")
+    prompt_key: NonEmptyText = derived("The column with the prompt. Default: data.prompt_key.")
+    label_key: NonEmptyText = derived("The column with the answer. Default: data.label_key.")
+    reward: Reward = derived("How this set is scored. Default: the job's reward.")
+
+
+SetName = Annotated[str, matching(r"\w[\w.-]*", "letters, digits, dots, hyphens and underscores")]
+
+
+class Eval(Section):
+    data: dict[
+        SetName, Annotated[Annotated[Paths, AS_SCALAR] | Annotated[EvalSet, AS_MAP], MAP_OR_SCALAR]
+    ] = required("The sets by name: a path, or a map with path, prompt_key, label_key and reward.")
+    every: Count = key(5, "Steps between evaluations. The last step is always evaluated.")
+    at_start: bool = key(True, "Evaluate the starting weights too, as step 0.")
+    samples_per_prompt: Count = key(1, "Responses to each prompt.")
+    temperature: Annotated[float, Field(ge=0)] = derived("0 is greedy. Default: rollout.temperature.")
+    top_p: float = derived("Nucleus sampling's share. Default: rollout.top_p.", gt=0, le=1)
+    max_response_tokens: Count = derived("The longest response. Default: rollout.max_response_tokens.")
+
+    @property
+    def sets(self) -> dict[str, EvalSet]:
+        """`data` of a loaded job, where every entry is a map."""
+        return {name: entry for name, entry in self.data.items() if isinstance(entry, EvalSet)}

@@ -1,0 +1,98 @@
+"""The whole spec."""
+
+import posixpath
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, WithJsonSchema
+
+from vime.spec.hardware import HARDWARE, Hardware
+from vime.spec.models.base import (
+    ANY_CASE,
+    AS_MAP,
+    AS_SCALAR,
+    MAP_OR_SCALAR,
+    SWITCH,
+    Count,
+    NonEmptyText,
+    Section,
+    Text,
+    derived,
+    key,
+    matching,
+    required,
+    section,
+)
+from vime.spec.models.cluster import Cluster, Container
+from vime.spec.models.inputs import Data, Eval, Model, Reward
+from vime.spec.models.outputs import Checkpoint, Tracking
+from vime.spec.models.training import Algorithm, Rollout, Train
+
+JobName = Annotated[
+    str, matching(r"[a-z0-9][a-z0-9.-]{0,99}", "lower-case letters, digits, dots and hyphens")
+]
+VariableName = Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name: letters, digits and underscores")]
+VariableValue = Annotated[Text, WithJsonSchema({"type": ["string", "number", "boolean"]})]
+Off = Annotated[Literal[False], AS_SCALAR]
+
+
+class Upstream(Section):
+    args: tuple[Text, ...] = key((), "More words for train.py. A flag that vime derives is refused.")
+
+
+class Lint(Section):
+    ignore: tuple[str, ...] = key((), "Rules whose warnings are not reported.")
+
+
+class Job(Section):
+    version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)] = key(
+        1, "The spec's format. A default never changes within one."
+    )
+    name: JobName = required("The job's name, and its folder under generated/ and output_root.")
+    output_root: NonEmptyText = key(
+        "runs", "Results go to <output_root>/<name>. On several nodes it must be shared storage."
+    )
+    seed: int = key(1234, "Decides the order of the data and every sample.", ge=0, lt=1 << 32)
+    runtime: Annotated[Literal["bundled", "upstream"], ANY_CASE] = key(
+        "bundled", "vime's own runtime, or train.py of the published upstream image."
+    )
+    upstream: Upstream = section(Upstream, "Settings for `runtime: upstream`.")
+    placement: Annotated[Literal["decoupled", "colocated"], ANY_CASE] = key(
+        "decoupled", "Whether trainer and engines have their own devices, or take turns on the same."
+    )
+    restarts: int = key(0, "After a crash, resume from the last checkpoint up to this often.", ge=0, le=1000)
+    stall_timeout: Count = key(
+        7200, "Seconds without progress (a load, a sample, a micro-batch, a save) before the job fails."
+    )
+    cluster: Cluster = required("The machines.")
+    container: Annotated[Off | Annotated[Container, AS_MAP], MAP_OR_SCALAR, SWITCH] = derived(
+        "The Docker container, or false for bare metal. Default: on for Ascend, off for cpu."
+    )
+    model: Model = required("The model to train.")
+    data: Data = required("The prompts and their answers.")
+    reward: Reward = required(
+        "math, deepscaler, dapo, gsm8k, last_number, exact, {function: my.module.score} or {url: ...}."
+    )
+    rollout: Rollout = section(Rollout, "How responses are generated.")
+    train: Train = section(Train, "How the model is updated.")
+    algorithm: Algorithm = section(Algorithm, "The loss.")
+    eval: Eval | None = key(None, "Held-out sets to score as the job runs.")
+    checkpoint: Annotated[Off | Annotated[Checkpoint, AS_MAP], MAP_OR_SCALAR, SWITCH] = section(
+        Checkpoint, "When to save, or false for never."
+    )
+    tracking: Tracking = section(Tracking, "Where metrics go, besides metrics.jsonl.")
+    python_path: tuple[NonEmptyText, ...] = key((), "Folders where reward and generate functions live.")
+    env: dict[VariableName, VariableValue] = key({}, "Environment variables. Each is the text as typed.")
+    secrets: tuple[VariableName, ...] = key((), "Names of variables to take from the launching shell.")
+    lint: Lint = section(Lint, "Settings for `vime lint`.")
+
+    @property
+    def hardware(self) -> Hardware:
+        return HARDWARE[self.cluster.hardware]
+
+    @property
+    def output(self) -> str:
+        return posixpath.join(self.output_root, self.name)
+
+    @property
+    def is_colocated(self) -> bool:
+        return self.placement == "colocated"

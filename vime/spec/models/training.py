@@ -1,0 +1,113 @@
+"""How a job learns: `rollout`, `train` and `algorithm`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+from vime.spec.models.base import (
+    ANY_CASE,
+    Arguments,
+    Count,
+    Section,
+    derived,
+    key,
+    matching,
+    section,
+)
+
+
+class Rollout(Section):
+    backend: Annotated[Literal["vllm", "transformers"], ANY_CASE] = derived(
+        "The engine. Default: vllm; transformers on cpu."
+    )
+    devices: Count = derived(
+        "Devices that generate. Default: those that training leaves; colocated, its own."
+    )
+    devices_per_engine: Count = key(1, "An engine's tensor parallelism. An engine stays within one node.")
+    prompts_per_step: Count = key(32, "Prompts in a step.")
+    samples_per_prompt: Count = key(8, "Responses to each prompt, which are compared with each other.")
+    max_response_tokens: Count = key(2048, "The longest response.")
+    max_context_tokens: Count = derived("The longest prompt and response together. Default: their sum.")
+    temperature: float = key(1.0, "The sampling temperature. The trainer divides its logits by it too.", ge=0)
+    top_p: float = key(1.0, "Nucleus sampling's share of the probability.", gt=0, le=1)
+    memory_fraction: float = key(0.6, "The share of a device's memory that vLLM may use.", gt=0, le=1)
+    expert_parallel: bool = key(False, "Give each of an engine's devices whole experts.")
+    eager: bool = key(True, "Run vLLM without graphs, whose replay has failed after weight updates.")
+    generate: (
+        Annotated[
+            str, matching(r"multi_agent|[^\s./:]+(\.[^\s./:]+)+", "multi_agent or my_module.my_function")
+        ]
+        | None
+    ) = key(None, "How a sample is made: multi_agent, or a function's dotted path. Default: one call.")
+    generate_args: Arguments = key({}, "Settings for `generate`, which reads them from `args`.")
+    engine_args: Arguments = key({}, "More arguments for the engine. One that vime derives is refused.")
+
+
+def _auto_is_unset(value: Any) -> Any:
+    return None if isinstance(value, str) and value.lower() == "auto" else value
+
+
+class Parallel(Section):
+    tensor: Count = key(1, "Devices that share each layer's matrices.")
+    pipeline: Count = key(1, "Stages that the layers are split into.")
+    context: Count = key(1, "Devices that share each sequence. With fsdp, this is Ulysses.")
+    expert: Count = key(1, "Devices that the experts are spread over.")
+    expert_tensor: Count = key(1, "Devices that share each expert's matrices.")
+    sequence: Annotated[
+        bool | None, BeforeValidator(_auto_is_unset), WithJsonSchema({"enum": [True, False, "auto"]})
+    ] = derived("Split the norms' activations over the tensor ranks. Default: auto, on when tensor > 1.")
+    first_stage_layers: Count | None = key(None, "Layers in the first stage. Default: an even share.")
+    last_stage_layers: Count | None = key(None, "Layers in the last stage. Default: an even share.")
+
+
+class Offload(Section):
+    optimizer: bool = key(False, "Keep the optimizer's state in host memory.")
+    parameters: bool = key(False, "Keep the parameters in host memory between uses.")
+    reference: bool = key(False, "Keep the reference model in host memory between uses.")
+
+
+class Optimizer(Section):
+    lr: float = key(1e-6, "AdamW's learning rate.", gt=0)
+    schedule: Annotated[Literal["constant", "linear", "cosine"], ANY_CASE] = key(
+        "constant", "The learning rate after warm-up; linear and cosine fall towards 0 at the job's end."
+    )
+    warmup_steps: int = key(0, "Steps over which the learning rate rises to lr.", ge=0, le=10**9)
+    weight_decay: float = key(0.1, "Applied to matrices, not to norms and biases.", ge=0)
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], ...] = key(
+        (0.9, 0.98), "AdamW's two decay rates.", min_length=2, max_length=2
+    )
+    eps: float = key(1e-8, "Added to AdamW's denominator.", gt=0)
+    clip_grad: float = key(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
+
+
+class Train(Section):
+    backend: Annotated[Literal["megatron", "fsdp"], ANY_CASE] = derived(
+        "The trainer. Default: megatron; fsdp on cpu."
+    )
+    devices: Count = derived("Devices that train. Default: half of all; colocated, all.")
+    steps: Count | None = key(None, "How long to train. A step is one rollout and its updates.")
+    epochs: Count | None = key(None, "How long to train, in passes over the data, instead of steps.")
+    samples_per_update: Count = derived("Samples in an optimizer update. Default: all of a step's.")
+    max_tokens_per_device: Count = key(8192, "A micro-batch's packing budget. It does not change the result.")
+    recompute: Annotated[Literal["full", "selective", "none"], ANY_CASE] = derived(
+        "Activations to compute again instead of keeping. Default: full; none on cpu."
+    )
+    parallel: Parallel = section(Parallel, "How the model is split. With fsdp, only context applies.")
+    offload: Offload = section(Offload, "What to keep in host memory.")
+    optimizer: Optimizer = section(Optimizer, "AdamW's settings.")
+    overlap: bool = key(False, "Generate the next step while this one trains. Decoupled only.")
+    backend_args: Arguments = key({}, "More settings for the trainer's own model config.")
+
+
+class Algorithm(Section):
+    name: Annotated[Literal["grpo"], ANY_CASE] = key("grpo", "The algorithm.")
+    clip_low: float = key(0.2, "The probability ratio is clipped at 1 - clip_low.", gt=0, le=1)
+    clip_high: float = derived("And at 1 + clip_high. Default: 0.28; clip_low when only that is given.", gt=0)
+    kl_loss_coef: float = key(0.0, "Above 0, the reference is loaded and the KL term is in the loss.", ge=0)
+    kl_type: Annotated[Literal["low_var_kl", "k1", "k2", "k3"], ANY_CASE] = key(
+        "low_var_kl", "The KL estimator. low_var_kl is k3, clamped to 10."
+    )
+    entropy_coef: float = key(0.0, "The weight of the entropy bonus.")
+    loss_average: Annotated[Literal["sample", "token"], ANY_CASE] = key(
+        "sample", "Whether each sample or each token counts equally."
+    )

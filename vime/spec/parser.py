@@ -1,0 +1,138 @@
+"""YAML text as a tree. Built from the parser's events, so a limit is enforced before the work is done."""
+
+from collections.abc import Iterator
+
+import yaml
+
+from vime.spec.findings import Finding, Position, SpecError, refusal
+from vime.spec.tree import Bare, Entry, KeyPath, Node, dotted
+
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NULLS = {"", "~", "null", "Null", "NULL"}
+
+
+def parse(text: str, file: str) -> tuple[Node | None, list[Finding]]:
+    """The only document in `text`, if any, and its duplicate keys."""
+    builder = _Builder(yaml.parse(text, Loader=_Loader), file)
+    try:
+        return builder.document(), builder.duplicates
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        position = Position(file, mark.line + 1, mark.column + 1) if mark else Position(file)
+        message = " ".join(filter(None, [error.context, error.problem]))
+        hint = "check the indentation, and quote text that holds `: ` or starts with a symbol"
+        raise refusal(position, "yaml-syntax", f"this is not valid YAML: {message}", hint) from None
+    except (yaml.YAMLError, UnicodeError) as error:
+        message = f"this is not valid YAML: {str(error).splitlines()[0]}"
+        raise refusal(Position(file), "yaml-syntax", message, "remove the character") from None
+
+
+class _Builder:
+    def __init__(self, events: Iterator[yaml.Event], file: str) -> None:
+        self.events = events
+        self.file = file
+        self.duplicates: list[Finding] = []
+        self.anchors: dict[str, tuple[Node, int, int]] = {}  # the node, its values and its depth
+        self.num_values = 0
+        self.deepest = 0
+
+    def document(self) -> Node | None:
+        root = None
+        for event in self.events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                node = self._node(next(self.events), ())
+                if root is not None and node.value is not None:
+                    message = "a second YAML document starts here"
+                    raise refusal(self._at(event), "yaml-syntax", message, "keep one job in a file")
+                if node.value is not None:
+                    root = node
+        return root
+
+    def _at(self, event: yaml.Event) -> Position:
+        assert event.start_mark is not None
+        return Position(self.file, event.start_mark.line + 1, event.start_mark.column + 1)
+
+    def _count(self, position: Position, values: int, depth: int) -> None:
+        self.num_values += values
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            message = f"values are nested more than {MAX_DEPTH} levels deep"
+            raise refusal(position, "spec-too-large", message, "flatten them")
+        if self.num_values > MAX_VALUES:
+            message = f"the file holds more than {MAX_VALUES:,} values once its aliases are expanded"
+            raise refusal(position, "spec-too-large", message, "remove aliases that repeat other aliases")
+
+    def _node(self, event: yaml.Event, path: KeyPath) -> Node:
+        assert isinstance(event, yaml.NodeEvent)
+        position = self._at(event)
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(str(event.anchor), position, path)
+        values_before, deepest_outside, self.deepest = self.num_values, self.deepest, 0
+        self._count(position, 1, len(path))
+        tag = getattr(event, "tag", None)
+        if tag and not tag.startswith("tag:yaml.org,2002:"):
+            message = f"the YAML tag {tag} means nothing in a spec"
+            raise refusal(position, "yaml-syntax", message, "quote text that starts with `!`", dotted(path))
+        if isinstance(event, yaml.ScalarEvent):
+            is_bare = not event.style and tag != "tag:yaml.org,2002:str"
+            text = event.value
+            node = Node(position, text if not is_bare else None if text in _NULLS else Bare(text))
+        elif isinstance(event, yaml.SequenceStartEvent):
+            items = enumerate(self._until(yaml.SequenceEndEvent))
+            node = Node(position, [self._node(item, (*path, index)) for index, item in items])
+        else:
+            node = Node(position, self._entries(path))
+        if event.anchor:
+            self.anchors[event.anchor] = (node, self.num_values - values_before, self.deepest - len(path))
+        self.deepest = max(self.deepest, deepest_outside)
+        return node
+
+    def _alias(self, name: str, position: Position, path: KeyPath) -> Node:
+        if name not in self.anchors:
+            hint = f"define &{name} above, or quote text that starts with `*`"
+            raise refusal(position, "yaml-syntax", f"no finished anchor is named {name}", hint, dotted(path))
+        node, values, depth = self.anchors[name]
+        self._count(position, values, len(path) + depth)
+        return node
+
+    def _until(self, end: type[yaml.Event]) -> Iterator[yaml.Event]:
+        while not isinstance(event := next(self.events), end):
+            yield event
+
+    def _entries(self, path: KeyPath) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        merged: dict[str, Entry] = {}
+        for event in self._until(yaml.MappingEndEvent):
+            position = self._at(event)
+            if not isinstance(event, yaml.ScalarEvent):
+                hint = "quote text that starts with `{` or `[`"
+                raise refusal(position, "yaml-syntax", "a key must be plain text", hint, dotted(path))
+            key = event.value
+            node = self._node(next(self.events), (*path, key))
+            if key == "<<" and not event.style:
+                merged = _merge_key_entries(node, path) | merged
+                continue
+            if key in entries:
+                name = dotted((*path, key))
+                message = f"{name} is set twice, first on line {entries[key].key_position.line}"
+                self.duplicates.append(
+                    Finding(position, "error", "duplicate-key", name, message, "keep one of the two")
+                )
+                if isinstance(node.value, dict) and isinstance(first := entries[key].node.value, dict):
+                    # Both halves are still checked, so that one mistake gives one finding.
+                    node = Node(node.position, first | node.value)
+            entries[key] = Entry(position, node)
+        return merged | entries
+
+
+def _merge_key_entries(node: Node, path: KeyPath) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for source in node.value if isinstance(node.value, list) else [node]:
+        if not isinstance(source.value, dict):
+            message, hint = "`<<` takes a map or a list of maps", "give it the alias of a map"
+            raise SpecError(Finding(source.position, "error", "yaml-syntax", dotted(path), message, hint))
+        entries = source.value | entries
+    return entries

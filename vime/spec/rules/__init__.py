@@ -1,0 +1,1 @@
+"""Checks that tie several keys together."""

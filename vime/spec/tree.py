@@ -1,0 +1,83 @@
+"""A YAML document as a tree that remembers where each value was written."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from vime.spec.findings import Position
+
+KeyPath = tuple[str | int, ...]
+
+_INTEGER = re.compile(r"[-+]?\d+(_\d+)*", re.ASCII)
+_FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Bare(str):
+    """An unquoted scalar. It stays text until a key says what type it wants, so `010` or `off` is never lost."""
+
+    __slots__ = ()
+
+    def guess(self) -> bool | int | float | str:
+        """The value by its look alone, for keys that take anything."""
+        if len(self) < 64:
+            if _INTEGER.fullmatch(self):
+                return int(self)
+            if _FLOAT.fullmatch(self):
+                return float(self)
+        return _BOOLEANS.get(self.lower(), str(self))
+
+
+class Entry(NamedTuple):
+    key_position: Position
+    node: "Node"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A map, a list, text, or None for YAML's null."""
+
+    position: Position
+    value: "dict[str, Entry] | list[Node] | str | None"
+
+    def child(self, part: str | int) -> Entry | None:
+        if isinstance(self.value, dict):
+            return self.value.get(str(part))
+        if isinstance(self.value, list) and str(part).isdecimal() and int(part) < len(self.value):
+            item = self.value[int(part)]
+            return Entry(item.position, item)
+        return None
+
+    def find(self, path: KeyPath) -> tuple[Entry, bool]:
+        """The entry at `path` and True, or the nearest enclosing one and False."""
+        entry = Entry(self.position, self)
+        for part in path:
+            inner = entry.node.child(part)
+            if inner is None or inner.node.value is None:
+                return entry, False
+            entry = inner
+        return entry, True
+
+    def data(self) -> Any:
+        """Plain containers and text. A null key is left out, which restores its default."""
+        if isinstance(self.value, dict):
+            return {key: node.data() for key, (_, node) in self.value.items() if node.value is not None}
+        if isinstance(self.value, list):
+            return [item.data() for item in self.value]
+        return self.value
+
+
+def merge(base: Node, over: Node, path: KeyPath = ()) -> Node:
+    """Maps merge; everything else, and a reward, replaces."""
+    is_reward = path[-1:] == ("reward",) and (len(path) == 1 or path[0] == "eval")
+    if is_reward or not (isinstance(base.value, dict) and isinstance(over.value, dict)):
+        return over
+    entries = dict(base.value)
+    for key, entry in over.value.items():
+        node = merge(entries[key].node, entry.node, (*path, key)) if key in entries else entry.node
+        entries[key] = Entry(entry.key_position, node)
+    return Node(over.position, entries)
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
