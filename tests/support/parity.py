@@ -1,0 +1,160 @@
+"""GRPO written out plainly, a sample at a time in one process, and the check that a trainer equals it.
+
+Nothing here shares code with vime's algorithm.
+"""
+
+import asyncio
+import random
+import statistics
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from transformers import AutoModelForCausalLM
+
+from tests.support.ranks import ForkedRanks
+from tests.support.specs import make_job_file
+from vime.runtime.algorithm.step import train_step
+from vime.runtime.sample import Sample
+
+TOLERANCE = 1e-5
+# Two updates that use every term. At Adam's usual epsilon, a gradient that is 0 but for rounding moves its
+# weight by a whole step in a direction that the rounding chooses, in any two implementations.
+PARITY_JOB = {
+    "rollout.prompts_per_step": 4,
+    "rollout.samples_per_prompt": 3,
+    "rollout.temperature": 0.8,
+    "train.samples_per_update": 6,
+    "train.max_tokens_per_device": 40,
+    "train.optimizer": {"lr": 2e-3, "eps": 1e-4, "weight_decay": 0.1, "clip_grad": 1.0},
+    "algorithm": {"kl_loss_coef": 0.1, "entropy_coef": 0.02},
+    "env.OMP_NUM_THREADS": "1",
+}
+
+
+def parity_job(model, num_ranks, changes=None):
+    devices = {"cluster.devices_per_node": num_ranks + 1, "train.devices": num_ranks}
+    return make_job_file(PARITY_JOB | {"model.path": model} | devices | (changes or {}))
+
+
+def make_groups(job, seed=0, max_samples_per_episode=1):
+    """Uneven lengths, varied rewards and some masked tokens."""
+    rng = random.Random(seed)
+
+    def tokens(low, high):
+        return [rng.randrange(64) for _ in range(rng.randint(low, high))]
+
+    def sample(prompt):
+        response = tokens(1, 14)
+        mask = [1] + [int(rng.random() > 0.2) for _ in response[1:]]
+        return Sample(
+            tokens=prompt + response, response_length=len(response), loss_mask=mask, reward=rng.random()
+        )
+
+    def episode(prompt):
+        return [
+            sample(prompt),
+            *(sample(tokens(1, 9)) for _ in range(rng.randrange(max_samples_per_episode))),
+        ]
+
+    prompts = [tokens(1, 12) for _ in range(job.rollout.prompts_per_step)]
+    return [[episode(prompt) for _ in range(job.rollout.samples_per_prompt)] for prompt in prompts]
+
+
+class PlainGrpo:
+    def __init__(self, job, weights=None, reference=None):
+        """`weights` and `reference` are Hugging Face folders, for jobs that name another format."""
+        self.job = job
+        self.model, self.reference = (
+            AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, experts_implementation="eager")
+            for path in (weights or job.model.weights, reference or job.model.reference)
+        )
+        settings = job.train.optimizer
+        groups = [
+            {"params": [p], "weight_decay": 0 if "norm" in name or "bias" in name else settings.weight_decay}
+            for name, p in self.model.named_parameters()
+        ]
+        self.optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps)
+
+    def score(self, model, sample):
+        tokens, length = torch.tensor(sample.tokens), sample.response_length
+        logits = model(tokens[None]).logits[0, -length - 1 : -1] / self.job.rollout.temperature
+        distribution = torch.distributions.Categorical(logits=logits)
+        return distribution.log_prob(tokens[-length:]), distribution.entropy()
+
+    def step(self, groups):
+        """Trains on `groups`, and leaves in each sample the log-probabilities that a right engine would."""
+        episodes = []
+        for group in groups:
+            rewards = [sample.reward for episode in group for sample in episode]
+            mean, std = statistics.mean(rewards), statistics.stdev(rewards)
+            episodes += [[(s, (s.reward - mean) / (std + 1e-6)) for s in episode] for episode in group]
+        with torch.no_grad():
+            for sample, _ in (pair for episode in episodes for pair in episode):
+                sample.rollout_log_probs = self.score(self.model, sample)[0].tolist()
+        size = self.job.train.samples_per_update
+        updates = [self.update(episodes[start : start + size]) for start in range(0, len(episodes), size)]
+        return {name: statistics.mean(update[name] for update in updates) for name in updates[0]}
+
+    def update(self, episodes):
+        tables = [torch.cat([self.terms(*pair) for pair in episode]) for episode in episodes]
+        if self.job.algorithm.loss_average == "token":
+            means = torch.cat(tables).mean(0)
+        else:
+            means = torch.stack([table.mean(0) for table in tables]).mean(0)
+        means[0].backward()
+        norm = torch.nn.utils.clip_grad_norm_(
+            self.model.parameters(), self.job.train.optimizer.clip_grad or 1e30
+        )
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        names = ["loss", "entropy", "kl", "clip_fraction", "grad_norm"]
+        return dict(zip(names, [*means.tolist(), norm.item()], strict=True))
+
+    def terms(self, sample, advantage):
+        """A row of loss, entropy, KL and whether it was clipped, for each unmasked token."""
+        algorithm = self.job.algorithm
+        log_probs, entropy = self.score(self.model, sample)
+        ratio = torch.exp(log_probs - torch.tensor(sample.rollout_log_probs))
+        plain = -ratio * advantage
+        clipped = -torch.clamp(ratio, 1 - algorithm.clip_low, 1 + algorithm.clip_high) * advantage
+        d = self.score(self.reference, sample)[0].detach() - log_probs
+        kl = torch.clamp(torch.exp(d) - 1 - d, -10, 10) * (algorithm.kl_loss_coef > 0)
+        loss = torch.max(plain, clipped) - algorithm.entropy_coef * entropy + algorithm.kl_loss_coef * kl
+        return torch.stack([loss, entropy, kl, clipped > plain], dim=1)[torch.tensor(sample.loss_mask) == 1]
+
+    def weights(self):
+        """Under the names that transformers itself saves."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.save_pretrained(folder)
+            return load_file(Path(folder, "model.safetensors"))
+
+
+def largest_difference(weights, other):
+    assert weights.keys() == other.keys()
+    return max(float(np.abs(weights[name] - other[name]).max()) for name in weights)
+
+
+def train(ranks, groups):
+    return asyncio.run(train_step(ranks, ranks.compiled, groups, ranks.compiled.job.train.optimizer.lr))
+
+
+def assert_step_matches(ranks, plain, groups):
+    """One step on both sides: log-probabilities, loss terms, gradient norm and weights."""
+    before = plain.weights()
+    expected = plain.step(groups)
+    metrics = train(ranks, groups)
+    assert metrics["logprob_gap"] < TOLERANCE
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=TOLERANCE, abs=TOLERANCE)
+    assert largest_difference(plain.weights(), before) > 100 * TOLERANCE
+    assert largest_difference(ranks.weights(), plain.weights()) < TOLERANCE
+    return metrics
+
+
+def assert_parity(compiled, max_samples_per_episode=1):
+    groups = make_groups(compiled.job, max_samples_per_episode=max_samples_per_episode)
+    with ForkedRanks(compiled) as ranks:
+        return assert_step_matches(ranks, PlainGrpo(compiled.job), groups)

@@ -1,0 +1,1 @@
+"""The fsdp trainer: transformers models, sharded by FSDP2."""

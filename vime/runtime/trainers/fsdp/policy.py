@@ -1,0 +1,131 @@
+"""A transformers model that scores packed responses, sharded over all ranks."""
+
+import difflib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+
+from vime.runtime.algorithm.log_probs import token_log_probs
+from vime.runtime.devices import Device
+from vime.runtime.errors import JobError
+from vime.runtime.heartbeat import report_progress
+from vime.runtime.hugging_face import load_model
+from vime.runtime.model_files import model_folder
+from vime.runtime.trainers.fsdp.pack import Pack
+from vime.runtime.trainers.fsdp.ulysses import Ulysses
+from vime.spec.models import Job
+
+# Families whose logits are the output matrix times the last hidden state, after plain causal attention.
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    scaling: float,
+    attend: Callable[..., Tensor],
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """transformers' side of attention, which has a batch axis and heads before tokens."""
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return attend(query, key, value, scaling).unsqueeze(0), None
+
+
+AttentionInterface.register("vime_packed", _attention)
+
+
+class Policy(nn.Module):
+    def __init__(self, job: Job, device: Device, ulysses: Ulysses) -> None:
+        super().__init__()
+        self.device, self.ulysses, self.temperature = device, ulysses, job.rollout.temperature
+        with torch.device("meta"):
+            self.lm = AutoModelForCausalLM.from_config(
+                _config(job),
+                dtype=torch.float32,
+                attn_implementation="vime_packed",
+                experts_implementation="eager",
+            )
+
+    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        """The log-probability and the entropy at each of `pack.targets`."""
+        attend = partial(self._attend, pack)
+        output = self.lm.model(
+            pack.tokens[None], position_ids=pack.positions[None], use_cache=False, attend=attend
+        )
+        hidden = output.last_hidden_state[0, pack.predicting]
+        return token_log_probs(hidden, self.lm.lm_head.weight, pack.targets, self.temperature)
+
+    def _attend(self, pack: Pack, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        query, key, value = map(self.ulysses.split_heads, (query, key, value))
+        key, value = key.index_select(0, pack.key_places), value.index_select(0, pack.key_places)
+        output = self.device.attention(query, key, value, pack.query_lengths, pack.key_lengths, scale)
+        return self.ulysses.split_tokens(output)
+
+
+def sharded_policy(
+    job: Job, device: Device, ulysses: Ulysses, mesh: DeviceMesh, weights: str, on_host: bool
+) -> Any:
+    """Shards are fp32, and are cast to the job's dtype as each layer is gathered."""
+    policy = Policy(job, device, ulysses)
+    precision = MixedPrecisionPolicy(
+        getattr(torch, job.model.dtype), torch.float32, cast_forward_inputs=False
+    )
+    offload = CPUOffloadPolicy(pin_memory=torch.accelerator.is_available()) if on_host else OffloadPolicy()
+    for module in [*policy.lm.model.layers, policy]:
+        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+    policy.to_empty(device="cpu" if on_host else device.torch_device)
+    # Its frequencies are no weights, so no checkpoint refills them.
+    policy.lm.model.rotary_emb = type(policy.lm.model.rotary_emb)(policy.lm.config).to(device.torch_device)
+    _load_shards(policy, weights, device)
+    return policy
+
+
+def _config(job: Job) -> Any:
+    config = AutoConfig.from_pretrained(model_folder(job.model.path))
+    for name, value in job.train.backend_args.items():
+        if not hasattr(config, name):
+            nearest = difflib.get_close_matches(name, config.to_dict(), 1, 0)[0]
+            raise JobError(f"train.backend_args.{name} is not in the model's config; did you mean {nearest}?")
+        setattr(config, name, value)
+    if config.model_type not in MODEL_TYPES:
+        raise JobError(f"the model is a {config.model_type}, and fsdp trains only {', '.join(MODEL_TYPES)}")
+    if getattr(config, "sliding_window", None):
+        raise JobError("the model uses sliding-window attention, which packed micro-batches do not support")
+    return config
+
+
+@torch.no_grad()
+def _load_shards(policy: Policy, weights: str, device: Device) -> None:
+    """Only the first rank reads the model, so a node's host memory holds one copy and not one a device."""
+    rank, num_ranks = dist.get_rank(), dist.get_world_size()
+    source = load_model(model_folder(weights), "auto").state_dict() if rank == 0 else {}
+    for name, parameter in policy.lm.named_parameters():
+        report_progress(f"loading {weights} into the trainer")
+        if rank == 0 and (name not in source or source[name].shape != parameter.shape):
+            raise JobError(
+                f"{weights} has no {name} of shape {list(parameter.shape)}, which model.path needs"
+            )
+        whole = torch.empty(parameter.shape, device=device.torch_device)
+        if rank == 0:
+            whole.copy_(source.pop(name))
+        dist.broadcast(whole, 0)
+        if rank < len(shards := whole.chunk(num_ranks)):
+            local(parameter).copy_(shards[rank])
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard."""
+    assert isinstance(tensor, DTensor)
+    return tensor.to_local()

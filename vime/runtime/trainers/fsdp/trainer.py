@@ -1,0 +1,173 @@
+"""One rank of the fsdp trainer."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+
+from vime.runtime.algorithm.batch import Floats, MicroBatch, UpdateResult, sum_terms
+from vime.runtime.algorithm.loss import LossInputs, grpo_loss, spread
+from vime.runtime.devices import Device
+from vime.runtime.heartbeat import report_progress
+from vime.runtime.hugging_face import checkpoint_views
+from vime.runtime.trainers.base import Residency
+from vime.runtime.trainers.fsdp.pack import Pack
+from vime.runtime.trainers.fsdp.policy import local, sharded_policy
+from vime.runtime.trainers.fsdp.ulysses import Ulysses
+from vime.runtime.trainers.stash import Stash
+from vime.spec.models import Job
+
+
+class FsdpTrainer:
+    def __init__(self, job: Job, device: Device) -> None:
+        self.job, self.device = job, device
+        self.ulysses = Ulysses(job.train.parallel.context)
+        self.replica = dist.get_rank() // self.ulysses.size
+        mesh, offload = (
+            init_device_mesh(device.torch_device.type, (dist.get_world_size(),)),
+            job.train.offload,
+        )
+        # An optimizer on the host works on the fp32 shards, so they live there too.
+        self.policy = sharded_policy(job, device, self.ulysses, mesh, job.model.weights, offload.optimizer)
+        self.reference = None
+        if job.algorithm.kl_loss_coef:
+            self.reference = sharded_policy(
+                job, device, self.ulysses, mesh, job.model.reference, offload.reference
+            )
+            self.reference.requires_grad_(False).eval()
+        if job.train.recompute == "full":
+            self.policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
+        self.parameters: dict[str, Tensor] = dict(self.policy.lm.named_parameters())
+        self.optimizer = self._make_optimizer()
+        self.stashed_weights, self.stashed_rest = Stash(), Stash()
+        self.keep_on_device("everything")
+
+    def _make_optimizer(self) -> torch.optim.AdamW:
+        settings, parameters = self.job.train.optimizer, self.parameters.values()
+        groups = [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+        ]
+        on_host = all(local(parameter).is_cpu for parameter in parameters)
+        betas = (settings.betas[0], settings.betas[1])
+        optimizer = torch.optim.AdamW(groups, settings.lr, betas, settings.eps, fused=on_host or None)
+        # Made now, so that a checkpoint has somewhere to load into and too little memory shows at once.
+        for parameter in parameters:
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[parameter] = {"step": torch.zeros(()), **moments}
+        return optimizer
+
+    @torch.no_grad()
+    def log_probs(self, batches: list[MicroBatch], reference: bool) -> list[Floats]:
+        model = self.reference if reference else self.policy
+        assert model is not None
+        with self._weights_on_device():
+            results = [spread(model(pack)[0], pack.owned, batch) for batch, pack in self._packs(batches)]
+            model.reshard()
+        return results
+
+    def update(self, batches: list[MicroBatch], lr: float) -> UpdateResult:
+        terms, all_log_probs = [], []
+        with self._weights_on_device():
+            for batch, pack in self._packs(batches):
+                log_probs, entropy = self.policy(pack)
+                loss, sums = grpo_loss(
+                    log_probs, entropy, LossInputs.of(batch, pack.owned), self.job.algorithm
+                )
+                (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
+                terms.append(sums)
+                all_log_probs.append(spread(log_probs, pack.owned, batch))
+            grad_norm = self._clip_gradients()
+            if math.isfinite(grad_norm):
+                for group in self.optimizer.param_groups:
+                    group["lr"] = lr
+                self.optimizer.step()
+            self.optimizer.zero_grad()
+        return UpdateResult(grad_norm, sum_terms(terms), all_log_probs)
+
+    def _packs(self, batches: list[MicroBatch]) -> Iterator[tuple[MicroBatch, Pack]]:
+        for batch in batches:
+            report_progress("a trainer's micro-batch")
+            yield batch, Pack.of(batch, self.ulysses, self.device.torch_device)
+
+    @torch.no_grad()
+    def _clip_gradients(self) -> float:
+        gradients = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
+        square = (
+            torch.stack([gradient.square().sum() for gradient in gradients])
+            .sum()
+            .to(self.device.torch_device)
+        )
+        dist.all_reduce(square)
+        norm, limit = math.sqrt(square.item()), self.job.train.optimizer.clip_grad
+        if 0 < limit < norm:
+            for gradient in gradients:
+                gradient.mul_(limit / (norm + 1e-6))
+        return norm
+
+    @torch.no_grad()
+    def export(self) -> Iterator[tuple[str, Tensor]]:
+        dtype = getattr(torch, self.job.model.dtype)
+        with self._weights_on_device():
+            for name, parameter in self.parameters.items():
+                yield from checkpoint_views(name, self._gather(parameter, dtype))
+
+    def _gather(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        num_ranks, shard = dist.get_world_size(), local(parameter)
+        rows = math.ceil(len(parameter) / num_ranks)
+        padded = torch.empty(rows, *shard.shape[1:], dtype=dtype, device=self.device.torch_device)
+        padded[: len(shard)] = shard
+        if num_ranks == 1:
+            return padded
+        whole = padded.new_empty(rows * num_ranks, *shard.shape[1:])
+        dist.all_gather(list(whole.chunk(num_ranks)), padded)
+        return whole[: len(parameter)]
+
+    @torch.no_grad()
+    def keep_on_device(self, what: Residency) -> None:
+        offload = self.job.train.offload
+        if what != "nothing" and not offload.parameters:
+            self.stashed_weights.restore()
+        elif not offload.optimizer:
+            self.stashed_weights.put(map(local, self.parameters.values()))
+        if what == "everything":
+            self.stashed_rest.restore()
+            return
+        if not offload.optimizer:
+            states = self.optimizer.state.values()
+            self.stashed_rest.put(
+                local(state[name]) for state in states for name in ("exp_avg", "exp_avg_sq")
+            )
+        if self.reference is not None and not offload.reference:
+            self.stashed_rest.put(map(local, self.reference.parameters()))
+
+    @contextmanager
+    def _weights_on_device(self) -> Iterator[None]:
+        """With offload.parameters, the shards visit the device only while they are used."""
+        offload = self.job.train.offload
+        if offload.parameters:
+            self.stashed_weights.restore()
+        yield
+        if offload.parameters and not offload.optimizer:
+            with torch.no_grad():
+                self.stashed_weights.put(map(local, self.parameters.values()))
+
+    def save(self, folder: Path) -> None:
+        with self._weights_on_device():
+            dcp.save(self._state(), checkpoint_id=folder)
+
+    def load(self, folder: Path) -> None:
+        with self._weights_on_device():
+            dcp.load(self._state(), checkpoint_id=folder)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            name: {"weight": p.detach(), **self.optimizer.state[p]} for name, p in self.parameters.items()
+        }

@@ -1,0 +1,47 @@
+"""Ulysses context parallelism: ranks split the tokens, except in attention, where they split the heads."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Ulysses:
+    """Tensors are [tokens, heads, head_dim]."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.rank = dist.get_rank() % size
+        self.group = dist.new_subgroups(size)[0] if size > 1 else None
+
+    def split_heads(self, tensor: Tensor) -> Tensor:
+        """From this rank's tokens with all heads, to all tokens with this rank's heads."""
+        if self.group is None:
+            return tensor
+        if (copies := self.size // math.gcd(tensor.size(1), self.size)) > 1:
+            tensor = tensor.repeat_interleave(copies, dim=1)  # too few KV heads to go round
+        parts: Tensor = _AllToAll.apply(tensor.unflatten(1, (self.size, -1)).transpose(0, 1), self.group)
+        return parts.flatten(0, 1)
+
+    def split_tokens(self, tensor: Tensor) -> Tensor:
+        if self.group is None:
+            return tensor
+        parts: Tensor = _AllToAll.apply(tensor.unflatten(0, (self.size, -1)), self.group)
+        return parts.transpose(0, 1).flatten(1, 2)
+
+
+class _AllToAll(torch.autograd.Function):
+    """Sends slice i to rank i. It is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        received = tensor.new_empty(tensor.shape)
+        dist.all_to_all_single(received, tensor.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(gradient, ctx.group), None

@@ -1,0 +1,87 @@
+"""One process of the trainer: its device, its Trainer and its Transport. It runs as a Ray actor."""
+
+from collections import deque
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from vime.runtime.algorithm.batch import Floats, MicroBatch, UpdateResult
+from vime.runtime.devices import Device, device_of
+from vime.runtime.engines.endpoint import Endpoint
+from vime.runtime.heartbeat import report_progress
+from vime.runtime.model_files import model_folder
+from vime.runtime.trainers.base import Residency, Trainer
+from vime.runtime.trainers.model_export import write_model
+from vime.runtime.transports.gloo import open_store
+from vime.spec.job_file import JobFile
+from vime.spec.models import Job
+
+
+def build_trainer(job: Job, device: Device) -> Trainer:
+    if job.train.backend == "megatron":
+        device.prepare_megatron()
+        from vime.runtime.trainers.megatron.trainer import MegatronTrainer
+
+        return MegatronTrainer(job, device)
+    from vime.runtime.trainers.fsdp.trainer import FsdpTrainer
+
+    return FsdpTrainer(job, device)
+
+
+class TrainerRank:
+    def __init__(self, compiled: JobFile, rank: int) -> None:
+        self.compiled, self.rank = compiled, rank
+
+    def start(self, first_rank_address: str) -> int:
+        """Joins the other ranks and loads the model. Returns this rank's replica."""
+        job, layout = self.compiled.job, self.compiled.layout
+        report_progress("starting the trainer")
+        slot, num_ranks = layout.trainer[self.rank], len(layout.trainer)
+        self.device = device_of(self.compiled, slot.node)
+        self.device.activate(slot.device)
+        # Ranks may wait long for each other. Noticing a stall is the supervisor's job, and it says more.
+        timeout = timedelta(seconds=job.stall_timeout, hours=24)
+        store = open_store(first_rank_address, layout.ports.trainer, self.rank, num_ranks, timeout)
+        dist.init_process_group(
+            self.device.collective, store=store, rank=self.rank, world_size=num_ranks, timeout=timeout
+        )
+        self.trainer = build_trainer(job, self.device)
+        self.device.release_memory()
+        return self.trainer.replica
+
+    def log_probs(self, batches: list[MicroBatch], reference: bool) -> list[Floats]:
+        return self.trainer.log_probs(batches, reference)
+
+    def update(self, batches: list[MicroBatch], lr: float) -> UpdateResult:
+        return self.trainer.update(batches, lr)
+
+    def connect(self, engines: list[Endpoint]) -> None:
+        self.transport = self.device.transport(self.rank)
+        self.transport.connect(engines)
+
+    def send_weights(self) -> None:
+        report_progress("sending weights to the engines")
+        self.transport.send(self.trainer.export())
+
+    def keep_on_device(self, what: Residency) -> None:
+        self.trainer.keep_on_device(what)
+        self.device.release_memory()
+
+    def save(self, folder: Path) -> None:
+        report_progress("saving a checkpoint")
+        self.trainer.save(folder)
+
+    def load(self, folder: Path) -> None:
+        report_progress("loading a checkpoint")
+        self.trainer.load(folder)
+
+    def write_model(self, folder: Path) -> None:
+        model = self.compiled.job.model
+        if self.rank == 0:
+            write_model(self.trainer.export(), model_folder(model.path), model.dtype, folder)
+        else:
+            deque(self.trainer.export(), maxlen=0)
+
+    def peak_memory(self) -> int:
+        return self.device.peak_memory()
