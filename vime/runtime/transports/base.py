@@ -13,8 +13,9 @@ BUCKET_BYTES = 512 << 20
 
 NamedTensors = list[tuple[str, Tensor]]
 
-# What vLLM joins into one parameter, and holds until all of its parts have come.
-_FUSED_PART = re.compile(r"(?<=\.)([qkv]_proj|gate_proj|up_proj|experts)\..*")
+# vLLM joins parts of these blocks (q, k and v; gate and up; all experts), and holds each part until the last
+# has come. With handles, what it holds is the sender's memory, which lasts only as long as its bucket.
+_WITHIN_BLOCK = re.compile(r"(?:(?<=\.self_attn)|(?<=\.mlp))\..*")
 
 
 class Transport(Protocol):
@@ -28,16 +29,16 @@ class Transport(Protocol):
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int = BUCKET_BYTES) -> Iterator[NamedTensors]:
-    """Runs of about `limit` bytes, so that no rank holds a second whole model. A fused module is not cut."""
+    """Runs of about `limit` bytes, so that no rank holds a second whole model. A block is not cut."""
     bucket: NamedTensors = []
-    size, previous_module = 0, None
+    size, previous_block = 0, None
     for name, tensor in tensors:
-        module = _FUSED_PART.sub("", name)
-        if bucket and size + tensor.nbytes > limit and module != previous_module:
+        block = _WITHIN_BLOCK.sub("", name)
+        if bucket and size + tensor.nbytes > limit and block != previous_block:
             yield bucket
             bucket, size = [], 0
-        bucket.append((name, tensor.contiguous()))
-        size, previous_module = size + tensor.nbytes, module
+        bucket.append((name, tensor.detach().contiguous()))
+        size, previous_block = size + tensor.nbytes, block
     if bucket:
         yield bucket
 

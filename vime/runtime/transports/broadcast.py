@@ -8,14 +8,15 @@ from torch import Tensor
 
 from vime.runtime.engines.endpoint import Endpoint, calling
 from vime.runtime.placement import own_address
-from vime.runtime.transports.base import NamedTensors, buckets, describe
+from vime.runtime.transports.base import BUCKET_BYTES, NamedTensors, buckets, describe
 from vime.spec.job_file import JobFile
 
 
 class Broadcast(ABC):
     """The protocol. A subclass brings the collective."""
 
-    def __init__(self, compiled: JobFile, rank: int) -> None:
+    def __init__(self, compiled: JobFile, rank: int, bucket_bytes: int = BUCKET_BYTES) -> None:
+        self.bucket_bytes = bucket_bytes
         self.layout = compiled.layout
         self.is_sender = rank == 0
         self.engines: list[Endpoint] = []
@@ -40,7 +41,7 @@ class Broadcast(ABC):
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         # The other ranks take part in gathering each tensor, and then drop it.
-        for bucket in buckets(item for item in tensors if self.is_sender):
+        for bucket in buckets((item for item in tensors if self.is_sender), self.bucket_bytes):
             body = {"update_info": describe(bucket) | {"packed": False}}
             with calling(self.engines, "/update_weights", [body] * len(self.engines)):
                 self.broadcast(bucket)

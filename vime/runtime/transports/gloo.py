@@ -1,5 +1,6 @@
 """Both ends of a weight broadcast over gloo. The fields are those of vLLM-Ascend's HCCL backend."""
 
+import os
 import socket
 from collections.abc import Iterator
 from datetime import timedelta
@@ -8,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from vime.runtime.errors import JobError
 from vime.runtime.transports.base import NamedTensors, allocate
 from vime.runtime.transports.broadcast import Broadcast
 
@@ -16,7 +18,13 @@ TIMEOUT = timedelta(minutes=5)
 
 def open_store(address: str, port: int, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     """A rendezvous on one address. Left to itself, torch listens on every interface."""
-    listener = socket.create_server((address, port)).detach() if rank == 0 else None
+    try:
+        listener = socket.create_server((address, port)).detach() if rank == 0 else None
+    except OSError as error:
+        raise JobError(
+            f"cannot listen on {address}:{port} ({os.strerror(error.errno or 0)}); "
+            "if another job has that port, give this one its own cluster.ports.base"
+        ) from None
     return dist.TCPStore(address, port, world_size, rank == 0, timeout, master_listen_fd=listener)
 
 
@@ -30,9 +38,15 @@ def join_group(address: str, port: int, rank: int, world_size: int) -> Any:
 def receive(
     group: Any, names: list[str], dtype_names: list[str], shapes: list[list[int]]
 ) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in allocate(names, dtype_names, shapes):
+    """Takes the whole bucket first, so that a tensor which fails to load does not leave the sender waiting."""
+    bucket = list(allocate(names, dtype_names, shapes))
+    _broadcast(group, bucket)
+    yield from bucket
+
+
+def _broadcast(group: Any, bucket: NamedTensors) -> None:
+    for _, tensor in bucket:
         group.broadcast(tensor, 0).wait()
-        yield name, tensor
 
 
 class GlooBroadcast(Broadcast):
@@ -40,5 +54,4 @@ class GlooBroadcast(Broadcast):
         self.group = join_group(address, port, 0, world_size)
 
     def broadcast(self, bucket: NamedTensors) -> None:
-        for _, tensor in bucket:
-            self.group.broadcast(tensor, 0).wait()
+        _broadcast(self.group, bucket)

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from vime.runtime.engines.endpoint import Endpoint
-from vime.runtime.transports.base import allocate, buckets, describe
+from vime.runtime.errors import JobError
+from vime.runtime.transports.base import BUCKET_BYTES, allocate, buckets, describe
 from vime.spec.job_file import JobFile
 from vime.spec.layout import Slot
 
@@ -15,22 +17,22 @@ from vime.spec.layout import Slot
 class SharedMemoryHandles:
     """Each engine is served by the trainer rank on its first device."""
 
-    def __init__(self, compiled: JobFile, rank: int) -> None:
+    def __init__(self, compiled: JobFile, rank: int, bucket_bytes: int = BUCKET_BYTES) -> None:
         layout = compiled.layout
-        self.served = [
-            engine.index
-            for engine in layout.engines
-            if Slot(node=engine.node, device=engine.devices[0]) == layout.trainer[rank]
-        ]
+        self.bucket_bytes = bucket_bytes
+        first_slots = [Slot(node=engine.node, device=engine.devices[0]) for engine in layout.engines]
+        if not set(first_slots) <= set(layout.trainer):
+            raise JobError("a colocated engine has no trainer rank on its device; lower rollout.devices")
+        self.is_served = [slot == layout.trainer[rank] for slot in first_slots]
         self.engine: Endpoint | None = None
 
     def connect(self, engines: list[Endpoint]) -> None:
-        if self.served:
-            self.engine = engines[self.served[0]]
+        self.engine = next(compress(engines, self.is_served), None)
+        if self.engine:
             self.engine.call("/init_weight_transfer_engine", {"init_info": {}})
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        for bucket in buckets(item for item in tensors if self.engine):
+        for bucket in buckets((item for item in tensors if self.engine), self.bucket_bytes):
             assert self.engine is not None
             # A file without a name: the kernel frees it however this process ends.
             with open(os.memfd_create("vime-weights"), "wb") as memory:

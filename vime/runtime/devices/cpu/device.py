@@ -7,6 +7,7 @@ import torch
 from vime.runtime.devices.base import EngineLaunch
 from vime.runtime.devices.cpu import memory
 from vime.runtime.devices.cpu.attention import packed_attention
+from vime.runtime.devices.cpu.vllm import vllm_launch
 from vime.runtime.transports.base import Transport
 from vime.runtime.transports.gloo import GlooBroadcast
 from vime.runtime.transports.shared_memory import SharedMemoryHandles
@@ -38,7 +39,10 @@ class CpuDevice:
 
     def engine_launch(self, engine: EngineLayout) -> EngineLaunch:
         threads = {"OMP_NUM_THREADS": str(self._threads(self.num_engine_workers))}
-        return EngineLaunch(env=memory.KEEP_FREED_MEMORY | threads)
+        is_vllm = self.compiled.job.rollout.backend == "vllm"
+        launch = vllm_launch(self.compiled, engine) if is_vllm else EngineLaunch()
+        launch.env |= memory.KEEP_FREED_MEMORY | threads
+        return launch
 
     def transport(self, rank: int) -> Transport:
         return (SharedMemoryHandles if self.compiled.job.is_colocated else GlooBroadcast)(self.compiled, rank)

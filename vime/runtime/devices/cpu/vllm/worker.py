@@ -1,0 +1,52 @@
+"""vLLM's CPU worker, made to behave as a device's does."""
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from vime.runtime.devices.cpu.vllm import experts
+
+
+class StandInWorker(CPUWorker):
+    def __init__(self, vllm_config: Any, **placement: Any) -> None:
+        # With no size given, vLLM insists that the whole fraction is free, though little of it may be needed.
+        cache = vllm_config.cache_config
+        chosen_size, cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes, 0
+        super().__init__(vllm_config, **placement)
+        cache.kv_cache_memory_bytes = chosen_size
+        experts.install()
+
+    def init_device(self) -> None:
+        # Workers meet through a file, since torch's tcp:// store listens on every interface.
+        self.distributed_init_method = f"file://{envs.VLLM_RPC_BASE_PATH}/vime-{self.vllm_config.instance_id}"
+        super().init_device()
+        self.device = torch.device("cpu")  # vLLM leaves it unset, and a weight update needs it
+
+    def determine_available_memory(self) -> int:
+        """Bytes for the KV cache: what the fraction leaves, but no more than a full batch can use.
+
+        vLLM would take all that is left, and write to every page of it, after a trial run of the model.
+        """
+        if chosen_size := self.cache_config.kv_cache_memory_bytes:
+            return int(chosen_size)
+        weights = sum(parameter.nbytes for parameter in self.get_model().parameters())
+        layers = self.get_kv_cache_spec().values()
+        sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        left = self.requested_cpu_memory - weights
+        if left < 2 * sequence:  # vLLM keeps a block for itself
+            raise ValueError(
+                f"rollout.memory_fraction gives a device {self.requested_cpu_memory >> 20} MiB, and the weights "
+                f"and two sequences need {(weights + 2 * sequence >> 20) + 1} MiB; raise it"
+            )
+        return int(min(left, (self.scheduler_config.max_num_seqs + 1) * sequence))
+
+    def sleep(self, level: int = 1) -> None:
+        """Loses what a device loses, so that a job which forgets to send its weights again shows it."""
+        lost = [*self.model_runner.kv_caches, *(self.get_model().parameters() if level == 2 else ())]
+        for tensor in lost:
+            tensor.data.zero_()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """The memory never left."""

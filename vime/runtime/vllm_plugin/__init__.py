@@ -1,0 +1,13 @@
+"""What runs inside vLLM's own processes. Every vLLM in the environment imports this file, so it stays light."""
+
+import importlib
+import os
+
+# Names a device's module whose `prepare()` adds what vLLM lacks there, such as weight-transfer backends.
+DEVICE_MODULE_VARIABLE = "VIME_VLLM_DEVICE_MODULE"
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point. It does nothing in a vLLM that vime did not start."""
+    if module := os.environ.get(DEVICE_MODULE_VARIABLE):
+        importlib.import_module(module).prepare()
