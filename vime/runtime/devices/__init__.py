@@ -1,8 +1,10 @@
 """The Device seam: all that differs between an NPU and the CPU that stands in for it."""
 
-from vime.runtime.devices.base import Device
+from vime.runtime.devices.base import Device, EngineLaunch
 from vime.runtime.errors import JobError
 from vime.spec.job_file import JobFile
+
+__all__ = ["Device", "EngineLaunch", "device_of"]
 
 
 def device_of(compiled: JobFile, node: str) -> Device:

@@ -31,12 +31,21 @@ class Endpoint:
 
     def call(self, route: str, body: Any = None, method: str = "POST", timeout: float | None = None) -> Any:
         try:
-            with closing(http.client.HTTPConnection(self.address, self.port, timeout)) as connection:
-                connection.request(method, route, None if body is None else json.dumps(body), self.headers)
-                reply = connection.getresponse()
-                return self.parse(route, reply.status, reply.read())
+            return self.parse(route, *self._exchange(method, route, body, timeout))
         except (OSError, http.client.HTTPException) as error:
             raise self.unreachable(route, error) from None
+
+    def health_status(self) -> int | None:
+        try:
+            return self._exchange("GET", "/health", None, timeout=5)[0]
+        except (OSError, http.client.HTTPException):
+            return None
+
+    def _exchange(self, method: str, route: str, body: Any, timeout: float | None) -> tuple[int, bytes]:
+        with closing(http.client.HTTPConnection(self.address, self.port, timeout)) as connection:
+            connection.request(method, route, None if body is None else json.dumps(body), self.headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read()
 
     def parse(self, route: str, status: int, body: bytes) -> Any:
         if status != 200:

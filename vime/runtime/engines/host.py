@@ -1,0 +1,87 @@
+"""Owns one engine's server process, on its node. It runs as a Ray actor."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+from vime.runtime.devices import EngineLaunch, device_of
+from vime.runtime.engines.endpoint import SECRET_VARIABLE, Endpoint
+from vime.runtime.errors import CrashError, JobError
+from vime.runtime.heartbeat import report_progress
+from vime.runtime.model_files import model_folder
+from vime.runtime.output import Output
+from vime.runtime.placement import own_address
+from vime.runtime.supervisor.processes import describe_exit, log_tail, spawn
+from vime.spec.job_file import JobFile
+from vime.spec.layout import EngineLayout
+
+
+class EngineHost:
+    def __init__(self, compiled: JobFile, engine: EngineLayout, secret: str) -> None:
+        self.compiled, self.engine = compiled, engine
+        self.endpoint = Endpoint(
+            f"engine {engine.index} on {engine.node}", own_address(), engine.port, secret
+        )
+        self.log = Output.of(compiled.job).logs / f"engine-{engine.index}.log"
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> Endpoint:
+        """Returns once the server is healthy."""
+        launch = device_of(self.compiled, self.engine.node).engine_launch(self.engine)
+        command, env = self._command(launch)
+        env = os.environ | launch.env | env | {SECRET_VARIABLE: self.endpoint.secret}
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            self.process = spawn(command, env=env, output=log)
+        timeout = self.compiled.job.stall_timeout
+        deadline = time.monotonic() + timeout
+        while not self._is_healthy():
+            report_progress(f"starting {self.endpoint.name}")
+            if self.process.poll() is not None:
+                raise JobError(self._failure(f"{describe_exit(self.process.returncode)} while starting"))
+            if time.monotonic() > deadline:
+                raise JobError(self._failure(f"was not healthy within stall_timeout ({timeout} s)"))
+            time.sleep(0.2)
+        return self.endpoint
+
+    def watch(self) -> None:
+        """Never returns: it raises when the server ends, or says that its own workers have."""
+        assert self.process is not None
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                raise CrashError(self._failure(describe_exit(self.process.wait(5))))
+            if self._is_healthy() is False:
+                raise CrashError(self._failure("reports that it is no longer healthy"))
+
+    def close(self) -> None:
+        if self.process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+    def _command(self, launch: EngineLaunch) -> tuple[list[str], dict[str, str]]:
+        job = self.compiled.job
+        if job.rollout.backend == "vllm":
+            from vime.runtime.engines import vllm
+
+            return vllm.command(self.compiled, self.engine, self.endpoint.address, launch)
+        settings = {
+            "model": str(model_folder(job.model.path)),
+            "dtype": job.model.dtype,
+            "host": self.endpoint.address,
+            "port": self.engine.port,
+            **{name.replace("-", "_"): value for name, value in job.rollout.engine_args.items()},
+        }
+        return [sys.executable, "-P", "-m", "vime.runtime.engines.transformers", json.dumps(settings)], {}
+
+    def _is_healthy(self) -> bool | None:
+        """None if the server does not answer, which it may not while it is starting or busy."""
+        status = self.endpoint.health_status()
+        return None if status is None else status == 200
+
+    def _failure(self, what: str) -> str:
+        return f"{self.endpoint.name} {what}. The end of {self.log}:\n{log_tail(self.log)}"

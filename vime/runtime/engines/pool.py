@@ -1,0 +1,122 @@
+"""The client of all of a job's engines, whichever server they run."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import aiohttp
+
+from vime.runtime.engines.endpoint import Endpoint
+from vime.runtime.errors import JobError
+
+GENERATE = "/inference/v1/generate"
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]
+    log_probs: list[float]
+    is_truncated: bool
+
+
+class EnginePool:
+    """Use it in an `async with` block."""
+
+    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+        self.endpoints = list(endpoints)
+        self._loads = [0] * len(endpoints)
+        self._engine_of_prompt: dict[int, int] = {}
+        self._requests_of_prompt: Counter[int] = Counter()
+
+    async def __aenter__(self) -> Self:
+        # No time limit: a stall is the supervisor's to judge. The caller bounds the requests in flight.
+        # Idle connections are dropped before uvicorn's five seconds are up, or one could close under a request.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def generate(self, prompt: list[int], sampling: Mapping[str, Any]) -> Completion:
+        """One response. `sampling` has vLLM's names. With n above 1, vLLM would drop choices without a word."""
+        body = {"token_ids": prompt, "sampling_params": {**sampling, "n": 1, "logprobs": 0}}
+        with self._engine_for(hash(tuple(prompt))) as engine:
+            return _completion(engine, await self._post(engine, GENERATE, body), sampling["max_tokens"])
+
+    async def sleep(self) -> None:
+        """Drops weights and cache. A whole update must follow."""
+        await self._post_to_all("/sleep?level=2")
+
+    async def wake(self, part: Literal["weights", "kv_cache"]) -> None:
+        await self._post_to_all(f"/wake_up?tags={part}")
+
+    @asynccontextmanager
+    async def updating(self) -> AsyncIterator[None]:
+        """Weights are sent inside. After a failure the engines stay paused: their weights are a mixture."""
+        await self._post_to_all("/pause?mode=keep&clear_cache=true")
+        await self._post_to_all("/reset_prefix_cache")
+        await self._post_to_all("/start_weight_update", {"is_checkpoint_format": True})
+        yield
+        await self._post_to_all("/finish_weight_update")
+        await self._post_to_all("/resume")
+
+    @contextmanager
+    def _engine_for(self, prompt: int) -> Iterator[Endpoint]:
+        """The least busy engine, unless one is already at work on this prompt and so has it in its cache."""
+        if prompt not in self._engine_of_prompt:
+            self._engine_of_prompt[prompt] = self._loads.index(min(self._loads))
+        index = self._engine_of_prompt[prompt]
+        self._loads[index] += 1
+        self._requests_of_prompt[prompt] += 1
+        try:
+            yield self.endpoints[index]
+        finally:
+            self._loads[index] -= 1
+            self._requests_of_prompt[prompt] -= 1
+            if not self._requests_of_prompt[prompt]:
+                del self._requests_of_prompt[prompt], self._engine_of_prompt[prompt]
+
+    async def _post_to_all(self, route: str, body: Any = None) -> None:
+        await asyncio.gather(*(self._post(engine, route, body) for engine in self.endpoints))
+
+    async def _post(self, engine: Endpoint, route: str, body: Any) -> Any:
+        try:
+            try:
+                return await self._post_once(engine, route, body)
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                if route != GENERATE:
+                    raise
+                # A hook that blocks the loop keeps an idle connection from being dropped in time.
+                return await self._post_once(engine, route, body, {"Connection": "close"})
+        except aiohttp.ClientError as error:
+            raise engine.unreachable(route, error) from None
+
+    async def _post_once(
+        self, engine: Endpoint, route: str, body: Any, headers: dict[str, str] | None = None
+    ) -> Any:
+        async with self._session.post(
+            engine.url + route, json=body, headers=engine.headers | (headers or {})
+        ) as reply:
+            return engine.parse(route, reply.status, await reply.read())
+
+
+def _completion(engine: Endpoint, reply: Any, max_tokens: int) -> Completion:
+    def require(holds: bool, problem: str) -> None:
+        if not holds:
+            raise JobError(f"{engine.name} gave a reply that cannot be trained on: {problem}")
+
+    choices = reply.get("choices") or []
+    require(len(choices) == 1, f"{len(choices)} choices for one request")
+    tokens, reason = choices[0].get("token_ids") or [], choices[0].get("finish_reason")
+    log_probs = [entry["logprob"] for entry in (choices[0].get("logprobs") or {}).get("content") or []]
+    require(reason in ("stop", "length"), f"it ended with {reason!r}")
+    require(0 < len(tokens) <= max_tokens, f"{len(tokens)} tokens, where 1 to {max_tokens} were asked for")
+    require(len(log_probs) == len(tokens), f"{len(log_probs)} log-probabilities for {len(tokens)} tokens")
+    is_finite = all(value is not None and math.isfinite(value) for value in log_probs)
+    require(is_finite, "its log-probabilities are not finite; check the model's weights")
+    return Completion(tokens, log_probs, reason == "length")

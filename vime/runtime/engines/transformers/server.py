@@ -1,0 +1,177 @@
+"""vLLM's routes for generating, sleeping and taking weights."""
+
+import asyncio
+import hmac
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from vime.runtime.engines.pool import GENERATE
+from vime.runtime.engines.transformers.decoding import Sampling, Sequence, generate
+from vime.runtime.hugging_face import checkpoint_views
+from vime.runtime.transports import gloo, shared_memory
+
+# A step's requests come in a burst. A batch starts once none has come for this long.
+QUIET_SECONDS = 0.02
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class Server:
+    def __init__(self, model: Any, secret: str, max_num_seqs: int) -> None:
+        self.model, self.secret, self.max_num_seqs = model, secret, max_num_seqs
+        self.weights = dict(view for item in model.named_parameters() for view in checkpoint_views(*item))
+        self.model_thread = ThreadPoolExecutor(1)  # everything that touches the model, in order
+        self.waiting: asyncio.Queue[Sequence] = asyncio.Queue()
+        self.is_paused = False
+        self.asleep: set[str] = set()
+        self.not_yet_updated: set[str] | None = None  # during an update
+        self.group: Any = None
+
+    def application(self) -> web.Application:
+        routes = {
+            GENERATE: self.generate,
+            "/pause": self.pause,
+            "/resume": self.resume,
+            "/reset_prefix_cache": self.acknowledge,  # no cache outlives a batch
+            "/sleep": self.sleep,
+            "/wake_up": self.wake_up,
+            "/init_weight_transfer_engine": self.join_trainer,
+            "/start_weight_update": self.start_update,
+            "/update_weights": self.update,
+            "/finish_weight_update": self.finish_update,
+        }
+        app = web.Application(middlewares=[self.guard], client_max_size=64 << 20)
+        app.add_routes(
+            [web.get("/health", self.acknowledge), *(web.post(*route) for route in routes.items())]
+        )
+        app.cleanup_ctx.append(self._batching)
+        return app
+
+    @web.middleware
+    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, f"Bearer {self.secret}".encode()):
+            raise web.HTTPUnauthorized(text="this engine needs its run's secret")
+        try:
+            return await handler(request)
+        except (ValidationError, ValueError, KeyError) as error:
+            raise web.HTTPBadRequest(text=f"{type(error).__name__}: {error}") from None
+
+    async def acknowledge(self, request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def generate(self, request: web.Request) -> web.Response:
+        body, finished, loop = await request.json(), asyncio.Event(), asyncio.get_running_loop()
+        prompt, sampling = tuple(body["token_ids"]), Sampling(**body["sampling_params"])
+        if not prompt or not all(0 <= token < self.model.config.vocab_size for token in prompt):
+            raise ValueError("the prompt is empty, or has a token that is not in the model's vocabulary")
+        if self.is_paused or self.asleep:
+            raise web.HTTPConflict(text="the engine is paused or asleep")
+        sequence = Sequence(prompt, sampling, lambda: loop.call_soon_threadsafe(finished.set))
+        self.waiting.put_nowait(sequence)
+        try:
+            await finished.wait()
+        except asyncio.CancelledError:
+            sequence.finish_reason = "abort"  # the client has left
+            raise
+        if sequence.finish_reason == "error":
+            raise web.HTTPInternalServerError(text="generation failed; the engine's log says why")
+        log_probs = {"content": [{"logprob": value} for value in sequence.log_probs]}
+        choice = {
+            "token_ids": sequence.tokens,
+            "logprobs": log_probs,
+            "finish_reason": sequence.finish_reason,
+        }
+        return web.json_response({"choices": [choice]})
+
+    async def _batching(self, app: web.Application) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._run_batches())
+        yield
+        task.cancel()
+
+    async def _run_batches(self) -> None:
+        while True:
+            batch = [await self.waiting.get()]
+            while len(batch) < self.max_num_seqs:
+                if self.waiting.empty():
+                    await asyncio.sleep(QUIET_SECONDS)
+                if self.waiting.empty():
+                    break
+                batch.append(self.waiting.get_nowait())
+            try:
+                await self._on_model_thread(generate, self.model, batch)
+            except Exception:
+                traceback.print_exc()
+                for sequence in batch:
+                    sequence.finish_reason = sequence.finish_reason or "error"
+                    sequence.on_finish()
+
+    async def _on_model_thread(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self.model_thread, function, *args)
+
+    async def pause(self, request: web.Request) -> web.Response:
+        self.is_paused = True
+        return web.json_response({"status": "paused"})
+
+    async def resume(self, request: web.Request) -> web.Response:
+        self.is_paused = False
+        return web.json_response({"status": "resumed"})
+
+    async def sleep(self, request: web.Request) -> web.Response:
+        self.asleep = {"weights", "kv_cache"}
+        if request.query.get("level") == "2":
+            # As on a device, the weights are gone until an update brings new ones.
+            await self._on_model_thread(lambda: [weight.zero_() for weight in self.weights.values()])
+        return web.Response()
+
+    async def wake_up(self, request: web.Request) -> web.Response:
+        self.asleep -= set(request.query.getall("tags", self.asleep))
+        return web.Response()
+
+    async def join_trainer(self, request: web.Request) -> web.Response:
+        if info := (await request.json())["init_info"]:
+            place = (info["master_address"], info["master_port"], info["rank_offset"], info["world_size"])
+            self.group = await self._on_model_thread(gloo.join_group, *place)
+        return web.Response()
+
+    async def start_update(self, request: web.Request) -> web.Response:
+        if "weights" in self.asleep or self.not_yet_updated is not None:
+            raise web.HTTPConflict(text="the weights are asleep, or an update is already under way")
+        self.not_yet_updated = set(self.weights)
+        return web.Response()
+
+    async def update(self, request: web.Request) -> web.Response:
+        if self.not_yet_updated is None:
+            raise web.HTTPConflict(text="no update has been started")
+        info = (await request.json())["update_info"]
+        await self._on_model_thread(self._receive, info)
+        self.not_yet_updated -= set(info["names"])
+        return web.Response()
+
+    def _receive(self, info: dict[str, Any]) -> None:
+        announced = (info["names"], info["dtype_names"], info["shapes"])
+        is_handle = "handle" in info
+        tensors = (
+            shared_memory.receive(info["handle"], *announced)
+            if is_handle
+            else gloo.receive(self.group, *announced)
+        )
+        unknown = []
+        for name, tensor in tensors:  # to the end, or the sender would wait for ever
+            if name in self.weights and self.weights[name].shape == tensor.shape:
+                self.weights[name].copy_(tensor)
+            else:
+                unknown.append(f"{name} of shape {list(tensor.shape)}")
+        if unknown:
+            raise ValueError(f"the model has no {unknown[0]}")
+
+    async def finish_update(self, request: web.Request) -> web.Response:
+        missing, self.not_yet_updated = self.not_yet_updated, None
+        if missing:
+            raise ValueError(f"the update left out {len(missing)} weights, such as {min(missing)}")
+        return web.Response()

@@ -1,0 +1,45 @@
+"""Where a run's results live."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from vime.spec.models import Job
+
+
+@dataclass(frozen=True)
+class Output:
+    root: Path
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(Path(job.output).absolute())
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def samples(self) -> Path:
+        return self.root / "samples"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def launch(self) -> Path:
+        return self.root / "launch"
+
+    @property
+    def job_file(self) -> Path:
+        """A copy of the job.json that last ran here."""
+        return self.root / "job.json"
