@@ -62,7 +62,7 @@ def _derived_arguments(job: Job, engine: EngineLayout, address: str) -> dict[str
         "enforce_eager": rollout.eager,
         # The default mode reports log-probabilities from before the temperature.
         "logprobs_mode": "processed_logprobs",
-        # Otherwise the model's generation_config.json brings sampling settings that the trainer does not know.
+        # The model's generation_config.json would bring sampling settings that the trainer does not know.
         "generation_config": "vllm",
     } | ({"enable_sleep_mode": True} if job.is_colocated else {})
 

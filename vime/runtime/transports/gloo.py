@@ -38,7 +38,7 @@ def join_group(address: str, port: int, rank: int, world_size: int) -> Any:
 def receive(
     group: Any, names: list[str], dtype_names: list[str], shapes: list[list[int]]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Takes the whole bucket first, so that a tensor which fails to load does not leave the sender waiting."""
+    """Takes the whole bucket first, so that a failure to load it does not leave the sender waiting."""
     bucket = list(allocate(names, dtype_names, shapes))
     _broadcast(group, bucket)
     yield from bucket

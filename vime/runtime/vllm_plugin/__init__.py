@@ -1,4 +1,4 @@
-"""What runs inside vLLM's own processes. Every vLLM in the environment imports this file, so it stays light."""
+"""What runs inside vLLM's own processes. Any vLLM in the environment imports this, so it stays light."""
 
 import importlib
 import os

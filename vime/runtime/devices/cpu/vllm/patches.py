@@ -9,11 +9,16 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
 
+RENDEZVOUS_VARIABLE = "VIME_VLLM_RENDEZVOUS"
+
 
 def prepare() -> None:
     receivers = f"{__package__}.receivers"
     WeightTransferEngineFactory.register_engine("gloo", receivers, "GlooReceiver")
     WeightTransferEngineFactory.register_engine("shared_memory", receivers, "SharedMemoryReceiver")
+    if RENDEZVOUS_VARIABLE not in os.environ:
+        # torch's tcp:// store listens on every interface, and a file with a name would outlive a kill.
+        os.environ[RENDEZVOUS_VARIABLE] = f"file:///proc/{os.getpid()}/fd/{os.memfd_create('rendezvous')}"
     _import_only_once()
     # A worker spins for a second after each message, on cores that its peers and the trainer need.
     SpinCondition.__init__ = partialmethod(SpinCondition.__init__, busy_loop_s=0)

@@ -1,12 +1,13 @@
 """vLLM's CPU worker, made to behave as a device's does."""
 
+import os
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from vime.runtime.devices.cpu.vllm import experts
+from vime.runtime.devices.cpu.vllm.patches import RENDEZVOUS_VARIABLE
 
 
 class StandInWorker(CPUWorker):
@@ -19,8 +20,7 @@ class StandInWorker(CPUWorker):
         experts.install()
 
     def init_device(self) -> None:
-        # Workers meet through a file, since torch's tcp:// store listens on every interface.
-        self.distributed_init_method = f"file://{envs.VLLM_RPC_BASE_PATH}/vime-{self.vllm_config.instance_id}"
+        self.distributed_init_method = os.environ[RENDEZVOUS_VARIABLE]
         super().init_device()
         self.device = torch.device("cpu")  # vLLM leaves it unset, and a weight update needs it
 
@@ -37,8 +37,8 @@ class StandInWorker(CPUWorker):
         left = self.requested_cpu_memory - weights
         if left < 2 * sequence:  # vLLM keeps a block for itself
             raise ValueError(
-                f"rollout.memory_fraction gives a device {self.requested_cpu_memory >> 20} MiB, and the weights "
-                f"and two sequences need {(weights + 2 * sequence >> 20) + 1} MiB; raise it"
+                f"rollout.memory_fraction gives a device {self.requested_cpu_memory >> 20} MiB, and the "
+                f"weights and two sequences need {((weights + 2 * sequence) >> 20) + 1} MiB; raise it"
             )
         return int(min(left, (self.scheduler_config.max_num_seqs + 1) * sequence))
 

@@ -1,0 +1,195 @@
+"""Both ends of each transport, with threads for ranks. tests/runtime/vllm has them against real servers."""
+
+import json
+import socket
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support.specs import make_job_file
+from vime.runtime.engines.endpoint import Endpoint
+from vime.runtime.errors import JobError
+from vime.runtime.transports import gloo, shared_memory
+from vime.runtime.transports.base import buckets
+from vime.runtime.transports.completeness import whole_model
+
+WEIGHTS = {
+    "model.embed_tokens.weight": torch.arange(32.0).reshape(8, 4),
+    "model.layers.0.self_attn.q_proj.weight": torch.arange(12.0).reshape(3, 4).T,  # gloo ignores strides
+    "model.layers.0.self_attn.k_proj.weight": torch.arange(8.0).reshape(2, 4).bfloat16(),
+    "model.norm.weight": torch.nn.Parameter(torch.ones(4)),
+}
+
+
+def bucket_names(names, limit):
+    return [[name for name, _ in bucket] for bucket in buckets(((n, torch.zeros(1)) for n in names), limit)]
+
+
+def test_buckets_fill_up_to_the_limit():
+    assert bucket_names("abcde", limit=8) == [["a", "b"], ["c", "d"], ["e"]]
+    assert bucket_names("ab", limit=1) == [["a"], ["b"]]
+
+
+def test_buckets_never_part_what_vllm_fuses():
+    attention = [f"layers.0.self_attn.{part}.weight" for part in ("k_proj", "o_proj", "q_proj", "v_proj")]
+    experts = [f"layers.0.mlp.experts.{i}.{part}_proj.weight" for i in (0, 1) for part in ("gate", "down")]
+    next_layer = ["layers.1.mlp.gate_proj.weight", "layers.1.mlp.up_proj.weight"]
+    assert bucket_names(attention + experts + next_layer, limit=1) == [attention, experts, next_layer]
+
+
+class Engine(HTTPServer):
+    """Takes weights as an engine's workers do, and keeps what each of them got."""
+
+    def __init__(self, num_workers):
+        super().__init__(("127.0.0.1", 0), Routes)
+        self.workers = [{} for _ in range(num_workers)]
+        self.num_updates = 0
+        self.endpoint = Endpoint("engine", *self.server_address, secret="")
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def join(self, worker, master_address, master_port, rank_offset, world_size):
+        return gloo.join_group(master_address, master_port, rank_offset + worker, world_size)
+
+    def load(self, worker, handle=None, packed=False, **bucket):
+        receive, source = (shared_memory.receive, handle) if handle else (gloo.receive, self.groups[worker])
+        self.workers[worker].update(receive(source, **bucket))
+
+
+class Routes(BaseHTTPRequestHandler):
+    def do_POST(self):
+        engine, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/update_weights":
+            engine.num_updates += 1
+            at_once(lambda worker: engine.load(worker, **body["update_info"]), len(engine.workers))
+        elif body["init_info"]:
+            engine.groups = at_once(lambda w: engine.join(w, **body["init_info"]), len(engine.workers))
+        self.send_response(200)
+        self.end_headers()
+
+
+def at_once(function, count):
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(function, range(count)))
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    servers = [Engine(num_workers=2), Engine(num_workers=2)]
+    yield servers
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def two_engines_of_two_devices(placement):
+    compiled = make_job_file(
+        {
+            "placement": placement,
+            "cluster.devices_per_node": 4 if placement == "colocated" else 8,
+            "rollout.devices_per_engine": 2,
+        }
+    )
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        ports = compiled.layout.ports.model_copy(update={"weight_sync": probe.getsockname()[1]})
+    return compiled.model_copy(update={"layout": compiled.layout.model_copy(update={"ports": ports})})
+
+
+TRANSPORTS = [("decoupled", gloo.GlooBroadcast), ("colocated", shared_memory.SharedMemoryHandles)]
+
+
+@pytest.mark.parametrize(("placement", "kind"), TRANSPORTS)
+def test_every_worker_gets_every_tensor_and_every_rank_drains_its_export(engines, placement, kind):
+    compiled = two_engines_of_two_devices(placement)
+
+    def run_rank(rank):
+        transport, export = kind(compiled, rank, bucket_bytes=1), iter(WEIGHTS.items())
+        transport.connect([engine.endpoint for engine in engines])
+        transport.send(export)
+        return list(export)
+
+    assert at_once(run_rank, 4) == [[]] * 4
+    for engine in engines:
+        assert engine.num_updates == 3
+        for received in engine.workers:
+            torch.testing.assert_close(received, WEIGHTS, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("placement", "kind"), TRANSPORTS)
+def test_a_sender_holds_one_bucket_at_a_time(engines, placement, kind):
+    alive, counts = weakref.WeakSet(), []
+
+    def export():
+        for index in range(20):
+            storage = (tensor := torch.zeros(1)).untyped_storage()
+            alive.add(storage)
+            counts.append(len(alive))
+            yield str(index), tensor
+
+    transport = kind(two_engines_of_two_devices(placement), 0, bucket_bytes=4 * 4)
+    transport.connect([engine.endpoint for engine in engines])
+    transport.send(export())
+    assert 4 < max(counts) <= 6  # a bucket, the tensor that did not fit, and the one being made
+
+
+def test_a_colocated_engine_that_no_rank_would_serve_is_refused():
+    compiled = make_job_file({"placement": "colocated", "train.devices": 1, "rollout.devices": 2})
+    with pytest.raises(JobError, match="no trainer rank on its device"):
+        shared_memory.SharedMemoryHandles(compiled, 0)
+
+
+def test_shared_memory_that_ends_early_is_refused(tmp_path):
+    (tmp_path / "short").write_bytes(bytes(7))
+    with pytest.raises(ValueError, match="ends before w does"):
+        list(shared_memory.receive(tmp_path / "short", ["w"], ["float32"], [[2]]))
+
+
+def test_a_taken_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(JobError, match=rf"127.0.0.1:{port} .*cluster.ports.base"):
+            gloo.join_group("127.0.0.1", port, 0, 1)
+
+
+def write_checkpoint(folder, tied):
+    """In two files, with what real checkpoints hold besides the weights."""
+    shards = {
+        "a.safetensors": {name: torch.zeros(tensor.shape) for name, tensor in WEIGHTS.items()},
+        "b.safetensors": {"lm_head.weight": torch.zeros(8, 4), "model.rotary_emb.inv_freq": torch.zeros(2)},
+    }
+    for file, tensors in shards.items():
+        save_file(tensors, folder / file)
+    weight_map = {name: file for file, tensors in shards.items() for name in tensors}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "config.json").write_text(json.dumps({"tie_word_embeddings": tied}))
+    return folder
+
+
+def test_a_whole_model_passes_without_its_tied_output_matrix(tmp_path):
+    folder = write_checkpoint(tmp_path, tied=True)
+    for _ in range(2):
+        assert [name for name, _ in whole_model(WEIGHTS.items(), folder)] == list(WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("extra", "complaint"),
+    [
+        ([], "lack 1 of its tensors, first lm_head.weight"),
+        ([("lm_head.weight", torch.zeros(16, 4))], r"shape \[16, 4\] instead of \[8, 4\]"),
+        ([("output_layer.weight", torch.zeros(8, 4))], "output_layer.weight is not in it"),
+        ([("model.norm.weight", torch.zeros(4))], "model.norm.weight .* came twice"),
+    ],
+)
+def test_anything_but_the_whole_model_is_refused(tmp_path, extra, complaint):
+    with pytest.raises(JobError, match=complaint):
+        list(whole_model([*WEIGHTS.items(), *extra], write_checkpoint(tmp_path, tied=False)))
+
+
+def test_a_model_without_safetensors_is_refused(tmp_path):
+    with pytest.raises(JobError, match=r"model\.safetensors is missing"):
+        list(whole_model([], tmp_path))
