@@ -15,8 +15,7 @@ COMMANDS = {
     "show": "print a spec with every default filled in",
     "compile": "lint specs, then write their launch scripts",
     "run": "compile a one-node job and start it on this machine",
-    "supervise": "used by launch.sh: run one node of a compiled job",
-    "stop": "used by stop.sh: stop one node of a compiled job",
+    "supervisor": "used by the generated scripts: start or stop one node of a compiled job",
 }
 
 

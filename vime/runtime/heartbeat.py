@@ -3,7 +3,7 @@
 import os
 import time
 
-PROGRESS_FILE_VARIABLE = "VIME_PROGRESS_FILE"
+from vime.runtime.supervisor.plan import PROGRESS_FILE_VARIABLE
 
 _last = ("", 0.0)
 
@@ -14,5 +14,5 @@ def report_progress(activity: str) -> None:
     now = time.monotonic()
     if (path := os.environ.get(PROGRESS_FILE_VARIABLE)) and (activity != _last[0] or now - _last[1] > 0.2):
         _last = (activity, now)
-        with open(path, "w", encoding="utf-8") as file:
+        with open(path, "w", encoding="utf-8", errors="replace") as file:
             file.write(activity)

@@ -1,34 +1,79 @@
-"""Puts Ray actors where the layout says. Ray is imported late, since engines import this module too."""
+"""Puts Ray actors where the layout says, and turns their failures into a job's errors."""
 
 import os
+import pkgutil
+import sys
+import traceback
 from typing import Any
 
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from vime.runtime.errors import CrashError, JobError
+from vime.runtime.output import Output
 from vime.spec.job_file import JobFile
-
-# Set by launch.sh, and inherited by every process of the node.
-ADDRESS_VARIABLE = "VIME_NODE_ADDRESS"
-NODE_RESOURCE_PREFIX = "vime_node_"
+from vime.spec.layout import node_resource
 
 
-def own_address() -> str:
-    return os.environ.get(ADDRESS_VARIABLE, "127.0.0.1")
+class Actor:
+    """An object in a process of its own, pinned to a node. Its device ids come from the layout; Ray only counts."""
+
+    def __init__(self, name: str, compiled: JobFile, node: str, num_devices: int) -> None:
+        self.name = f"{name} on {node}"
+        self.log = Output.of(compiled.job).logs / f"{node}.log"
+        place = next(n for n in ray.nodes() if n["Alive"] and node_resource(node) in n["Resources"])
+        self.address: str = place["NodeManagerAddress"]
+        self._handle = _RemoteHolder.options(
+            num_cpus=0,
+            resources={compiled.job.hardware.resource: num_devices},
+            scheduling_strategy=NodeAffinitySchedulingStrategy(place["NodeID"], soft=False),
+        ).remote(str(self.log))
+
+    async def create(self, class_path: str, *args: Any) -> None:
+        """By name, so that the driver need not import what only the actor uses."""
+        await self._result(self._handle.create.remote(class_path, *args))
+
+    async def call(self, method: str, *args: Any) -> Any:
+        return await self._result(self._handle.call.remote(method, *args))
+
+    async def _result(self, reference: Any) -> Any:
+        try:
+            return await reference
+        except RayTaskError as error:
+            cause = error.cause
+            if isinstance(cause, JobError):
+                is_named = self.name in str(cause)
+                raise type(cause)(str(cause) if is_named else f"{self.name}: {cause}") from None
+            summary = f"{type(cause).__name__}: {str(cause).strip()[-1000:]}"
+            raise CrashError(f"{self.name} raised {summary}\nThe traceback is in {self.log}") from None
+        except RayError as error:
+            cause = (
+                "its node is down" if "node has died" in str(error) else "it was killed, or ran out of memory"
+            )
+            raise ActorDied(f"{self.name} died: {cause}. See {self.log}") from None
 
 
-def start_actor(actor_class: type, compiled: JobFile, node: str, num_devices: int, *args: Any) -> Any:
-    """An actor pinned to `node`. It takes its device ids from the layout; Ray only counts them."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    job = compiled.job
-    options = {
-        "num_cpus": 0,
-        "resources": {job.hardware.resource: num_devices},
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(ray_node(node)["NodeID"], soft=False),
-    }
-    return ray.remote(actor_class).options(**options).remote(*args)
+class ActorDied(CrashError):
+    """Its peers fail too, with errors that say less."""
 
 
-def ray_node(name: str) -> dict[str, Any]:
-    import ray
+class _Holder:
+    def __init__(self, log: str) -> None:
+        descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(descriptor, stream.fileno())
 
-    return next(n for n in ray.nodes() if n["Alive"] and NODE_RESOURCE_PREFIX + name in n["Resources"])
+    def create(self, class_path: str, *args: Any) -> None:
+        self.held = pkgutil.resolve_name(class_path)(*args)
+
+    def call(self, method: str, *args: Any) -> Any:
+        try:
+            return getattr(self.held, method)(*args)
+        except Exception as error:
+            if not isinstance(error, JobError):
+                traceback.print_exc()
+            raise
+
+
+_RemoteHolder: Any = ray.remote(_Holder)

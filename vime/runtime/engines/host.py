@@ -14,7 +14,7 @@ from vime.runtime.errors import CrashError, JobError
 from vime.runtime.heartbeat import report_progress
 from vime.runtime.model_files import model_folder
 from vime.runtime.output import Output
-from vime.runtime.placement import own_address
+from vime.runtime.supervisor.plan import own_address
 from vime.runtime.supervisor.processes import describe_exit, log_tail, spawn
 from vime.spec.job_file import JobFile
 from vime.spec.layout import EngineLayout

@@ -7,7 +7,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from vime.runtime.engines.endpoint import Endpoint, calling
-from vime.runtime.placement import own_address
+from vime.runtime.supervisor.plan import own_address
 from vime.runtime.transports.base import BUCKET_BYTES, NamedTensors, buckets, describe
 from vime.spec.job_file import JobFile
 

@@ -1,0 +1,68 @@
+"""The supervisor's command line, as the generated scripts call it."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import control
+from .head import Head, Steps
+from .network import interface_of
+from .node import Node
+from .plan import Plan
+from .processes import adopt_orphans
+from .verdict import Verdict
+from .worker import Worker
+
+START_FLAGS = {
+    "--fresh": "move the output's results aside, and start from step 1",
+    "--accept-changes": "resume although what is learnt has changed; this is recorded",
+    "--detach": "go on in the background",
+}
+
+
+def add_start_flags(parser: argparse.ArgumentParser) -> None:
+    for flag, description in START_FLAGS.items():
+        parser.add_argument(
+            flag, dest="flags", action="append_const", const=flag, default=[], help=description
+        )
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    start = actions.add_parser("start", prog="launch.sh", usage=f"launch.sh [{'] ['.join(START_FLAGS)}]")
+    stop = actions.add_parser("stop", prog="stop.sh", usage="stop.sh")
+    for action in (start, stop):
+        action.add_argument("--job", type=Path, required=True, help=argparse.SUPPRESS)
+        action.add_argument("--node", required=True, help=argparse.SUPPRESS)
+    add_start_flags(start)
+    start.add_argument("--ray", nargs=argparse.REMAINDER, required=True, help=argparse.SUPPRESS)
+    actions.add_parser("interface").add_argument("address")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        if args.action == "start":
+            return _start(Plan.read(args.job, args.node), args.ray, args.flags)
+        print(
+            control.stop(Plan.read(args.job, args.node))
+            if args.action == "stop"
+            else interface_of(args.address)
+        )
+    except Verdict as refusal:
+        print(f"vime: error: {refusal.reason}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _start(plan: Plan, ray_command: list[str], flags: list[str]) -> int:
+    let_go = control.detach() if "--detach" in flags else None
+    adopt_orphans()
+    steps = Steps()
+    with control.announce(plan), Node(plan, ray_command, let_go) as node:
+        if plan.node == plan.head:
+            verdict = Head(node, steps, [flag for flag in flags if flag != "--detach"]).run()
+        else:
+            verdict = Worker(node, steps.doctor).run()
+        node.clear()
+        node.say(f"{plan.job['name']} {verdict.state}: {verdict.reason}")
+    return 0 if verdict.state == "succeeded" else 1

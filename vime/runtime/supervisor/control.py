@@ -1,0 +1,91 @@
+"""How an operator reaches a supervisor: signals, stop.sh and --detach."""
+
+import contextlib
+import os
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable
+
+from .plan import Plan
+from .processes import is_alive
+from .verdict import failure
+
+# After SIGTERM, the driver has this long to finish its step and save it.
+GRACE_SECONDS = 120
+
+
+class StopRequest:
+    """SIGTERM asks to save and stop. Ctrl-C, a closed terminal or a second signal asks to stop now."""
+
+    def __init__(self, node: str) -> None:
+        self.node = node
+        self.reason: str | None = None
+        self.is_urgent = False
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self.is_urgent = self.reason is not None or number != signal.SIGTERM
+        self.reason = self.reason or f"{self.node} got {signal.Signals(number).name}"
+
+
+def _socket_name(plan: Plan) -> str:
+    """An abstract socket: it leaves no file behind, and tells whoever connects which process holds it."""
+    return f"\0vime:{plan.ports['supervisor']}:{plan.job['name']}:{plan.node}"[:107]
+
+
+def announce(plan: Plan) -> socket.socket:
+    """While the socket is open, stop.sh finds this process and a second launch.sh is refused."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(_socket_name(plan))
+    except OSError:
+        raise failure(f"{plan.job['name']} is already running on {plan.node}; its stop.sh stops it") from None
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def stop(plan: Plan) -> str:
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(_socket_name(plan))
+        except ConnectionRefusedError:
+            return f"{plan.job['name']} is not running on {plan.node}"
+        pid, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    if pid == 0:
+        raise failure("the job runs in a container that this shell cannot see into; stop that container")
+    try:
+        os.kill(pid, signal.SIGTERM)
+    except PermissionError:
+        raise failure(f"the job belongs to user {user}; run stop.sh as that user") from None
+    deadline = time.monotonic() + 2 * GRACE_SECONDS
+    while is_alive(pid):
+        if time.monotonic() > deadline:
+            raise failure(f"the job's supervisor, process {pid}, has not ended in {2 * GRACE_SECONDS} s")
+        time.sleep(0.1)
+    return f"{plan.job['name']} has stopped on {plan.node}"
+
+
+def detach() -> Callable[[], None]:
+    """Goes on in a child. The command returns when the child calls the result, so a refusal is still seen."""
+    reader, writer = os.pipe()
+    if child := os.fork():
+        os.close(writer)
+        is_started = os.read(reader, 1)
+        os._exit(0 if is_started else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) & 0xFF)
+    os.close(reader)
+    os.setsid()
+
+    def let_go() -> None:
+        sys.stdout.flush()
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for descriptor in range(3):
+            os.dup2(nowhere, descriptor)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(writer, b"!")
+
+    return let_go

@@ -1,0 +1,179 @@
+"""The head's supervisor: it owns the output, runs the driver and gives the verdict."""
+
+import contextlib
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import link, records
+from .control import GRACE_SECONDS
+from .node import Node
+from .processes import describe_exit, spawn
+from .roster import Roster
+from .verdict import Verdict, crash, failure
+
+# In the scratch folder: how a step that the supervisor ran has ended.
+VERDICT_FILE = "verdict.json"
+_PYTHON = (sys.executable, "-P", "-m")
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The runtime's commands. Each is given job.json; one that ends the job writes VERDICT_FILE beside it."""
+
+    prepare: Sequence[str] = (*_PYTHON, "vime.runtime.prepare")
+    driver: Sequence[str] = (*_PYTHON, "vime.runtime.driver")
+    doctor: Sequence[str] | None = None
+
+
+class Head:
+    def __init__(self, node: Node, steps: Steps, flags: Sequence[str]) -> None:
+        self.node, self.plan, self.steps, self.flags = node, node.plan, steps, flags
+        self.attempt = secrets.token_hex(8)
+        self.roster = Roster(self.plan, node.token, self.attempt)
+        self.driver: subprocess.Popen[bytes] | None = None
+        self.stopping: tuple[str, float] | None = None  # why, and by when
+
+    def run(self) -> Verdict:
+        try:
+            verdict = self._lead()
+        except Verdict as refusal:
+            verdict = refusal
+        except OSError as error:
+            verdict = failure(f"on {self.plan.node}: {error}")
+        if records.owns(self.plan.output, self.attempt):
+            with contextlib.suppress(OSError):
+                records.update_status(self.plan.output, state=verdict.state, reason=verdict.reason)
+        else:
+            self.node.logs = []
+        self.roster.publish(verdict)
+        return verdict
+
+    def _lead(self) -> Verdict:
+        output, num_restarts = self.plan.output, self.plan.job["restarts"]
+        records.lock_output(output)
+        self._prepare(self.flags)
+        records.claim(output, self.attempt)
+        self.node.log.parent.mkdir(exist_ok=True)
+        self.node.logs = [self.node.log, output / "logs" / "job.log"]
+        number = 1
+        while True:
+            records.update_status(output, state="starting", reason=None, head=self.plan.node)
+            verdict = self._round(number)
+            self.node.clear(verdict)
+            if not verdict.is_crash or number > num_restarts or self.stopping:
+                return verdict
+            self.node.say(f"{verdict.reason}\nrestart {number} of {num_restarts}")
+            number += 1
+            self._prepare([*self.flags, "--restart"])
+
+    def _prepare(self, flags: Sequence[str]) -> None:
+        code, said = self.node.run(
+            [*self.steps.prepare, str(self.node.job_file), *flags], self._watch_for_stop
+        )
+        if verdict := self._take_verdict():
+            raise verdict
+        if code:
+            raise failure(f"preparing {self.plan.output} failed:\n{said}")
+        if said:
+            self.node.say(said)
+
+    def _round(self, number: int) -> Verdict:
+        try:
+            self.roster.order(round=number, is_ray_up=False)
+            self.node.check(self.steps.doctor if number == 1 else None, self._watch)
+            self.node.let_go_of_terminal()
+            self._gather_nodes()
+            return self._drive()
+        except Verdict as verdict:
+            return verdict
+        finally:
+            self.driver = None
+            self.roster.order(is_ray_up=False)
+
+    def _gather_nodes(self) -> None:
+        deadline = time.monotonic() + self.plan.join_timeout
+
+        def watch_deadline() -> None:
+            self._watch()
+            if time.monotonic() > deadline:
+                late = (
+                    self.roster.missing() if self.roster.orders["is_ray_up"] else [f"Ray on {self.plan.node}"]
+                )
+                raise failure(
+                    f"{', '.join(late)} did not join within cluster.join_timeout ({self.plan.join_timeout} s); "
+                    "start the script on every node, and open the ports that the job's README lists"
+                )
+
+        self.node.say(f"starting Ray on {self.plan.node}")
+        self.node.start_ray(watch_deadline)
+        self.roster.order(is_ray_up=True, ray_folder=str(self.node.scratch))
+        if missing := self.roster.missing():
+            self.node.say(f"waiting for {', '.join(missing)}")
+        self.node.wait(lambda: not self.roster.missing(), watch_deadline)
+
+    def _drive(self) -> Verdict:
+        driver = self.driver = spawn(
+            [*self.steps.driver, str(self.node.job_file), self.attempt], self.node.env
+        )
+        stall = _StallWatch(self.plan.job["stall_timeout"])
+
+        def watch_progress() -> None:
+            self._watch()
+            stall.require_progress({self.plan.node: self.node.progress()} | self.roster.progress())
+
+        self.node.wait(lambda: driver.poll() is not None, watch_progress)
+        verdict = self._take_verdict() or crash(
+            f"the driver on {self.plan.node} {describe_exit(driver.returncode)}"
+        )
+        if self.stopping and verdict.state != "succeeded":
+            return Verdict("stopped", f"{self.stopping[0]}; {verdict.reason}")
+        if verdict.is_crash:
+            # The driver sees only that an actor is gone. A node's own report says why.
+            time.sleep(3 * link.BEAT_SECONDS if self.plan.workers else 0)
+            self._watch()
+        return verdict
+
+    def _take_verdict(self) -> Verdict | None:
+        path = self.node.scratch / VERDICT_FILE
+        fields = records.read_json(path)
+        path.unlink(missing_ok=True)
+        return Verdict(**fields) if fields else None
+
+    def _watch(self) -> None:
+        self._watch_for_stop()
+        self.roster.require_health()
+        self.node.require_ray()
+
+    def _watch_for_stop(self) -> None:
+        reason = self.node.stop_request.reason or self.roster.stop_request()
+        if not reason:
+            return
+        if self.node.stop_request.is_urgent or self.driver is None:
+            raise Verdict("stopped", reason)
+        if self.stopping is None:
+            self.stopping = (reason, time.monotonic() + GRACE_SECONDS)
+            self.node.say(f"{reason}; saving and stopping, within {GRACE_SECONDS} s")
+            self.driver.send_signal(signal.SIGTERM)
+        elif time.monotonic() > self.stopping[1]:
+            raise Verdict("stopped", f"{reason}; {GRACE_SECONDS} s were not enough to save")
+
+
+class _StallWatch:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.seen: dict[str, tuple[int, str]] = {}
+        self.last = "starting the driver"
+        self.last_at = time.monotonic()
+
+    def require_progress(self, progress: dict[str, tuple[int, str]]) -> None:
+        for node, (stamp, activity) in progress.items():
+            if activity and self.seen.get(node) != (stamp, activity):
+                self.seen[node] = (stamp, activity)
+                self.last, self.last_at = f"{activity}, on {node}", time.monotonic()
+        if time.monotonic() - self.last_at > self.timeout:
+            raise crash(f"no progress within stall_timeout ({self.timeout} s); the job hangs in {self.last}")

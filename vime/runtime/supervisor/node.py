@@ -1,0 +1,182 @@
+"""What head and workers both do on their own machine: check it, start Ray on it, watch it and clear it."""
+
+import contextlib
+import importlib.metadata
+import os
+import secrets
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO
+
+from .control import StopRequest
+from .network import is_port_free
+from .plan import JOB_FILE, PROGRESS_FILE_VARIABLE, USER_HOME_VARIABLE, Plan, head_address, own_address
+from .processes import describe_exit, end_descendants, log_tail, spawn
+from .verdict import Verdict, crash, failure
+
+POLL_SECONDS = 0.05
+_FIRST_RAY_WITH_TOKENS = (2, 52)
+
+
+class Node:
+    """Use it in a `with` block. `wait` calls `watch`, which raises a Verdict when there is one."""
+
+    def __init__(self, plan: Plan, ray_command: Sequence[str], let_go: Callable[[], None] | None) -> None:
+        self.plan, self.ray_command, self._let_go = plan, ray_command, let_go
+        self.stop_request = StopRequest(plan.node)
+        self.log = plan.output / "logs" / f"{plan.node}.log"
+        self.logs: list[Path] = []  # none until this start is known to be the output's owner
+        self.ray: subprocess.Popen[bytes] | None = None
+        self.token = _token(plan)
+        # Ray's socket paths must be short, so TMPDIR is not used.
+        self.scratch = Path(tempfile.mkdtemp(prefix="vime-", dir="/tmp"))
+        for name, content in plan.files.items():
+            (self.scratch / name).write_bytes(content)
+        self.job_file = self.scratch / JOB_FILE
+        self.env = self._job_environment()
+
+    def __enter__(self) -> "Node":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def say(self, text: str) -> None:
+        """Neither a full disk nor a closed terminal may keep a job from ending properly."""
+        with contextlib.suppress(OSError):
+            print(f"vime: {text}", file=sys.stderr, flush=True)
+        for path in self.logs:
+            with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as log:
+                log.write(f"{time.strftime('%F %T')} {text}\n")
+
+    def let_go_of_terminal(self) -> None:
+        if self._let_go:
+            self.say(f"going on in the background; follow it with `vime status`, or in {self.log.parent}")
+            self._let_go()
+            self._let_go = None
+
+    def wait(self, is_done: Callable[[], object], watch: Callable[[], None]) -> None:
+        while not is_done():
+            watch()
+            time.sleep(POLL_SECONDS)
+
+    def run(self, command: Sequence[str], watch: Callable[[], None]) -> tuple[int, str]:
+        """A short command's exit code and output."""
+        with tempfile.TemporaryFile(dir=self.scratch) as output:
+            process = spawn(command, self.env, output)
+            self.wait(lambda: process.poll() is not None, watch)
+            output.seek(0)
+            return process.returncode, output.read().decode(errors="replace").strip()
+
+    def check(self, doctor: Sequence[str] | None, watch: Callable[[], None]) -> None:
+        if doctor:
+            code, report = self.run([*doctor, str(self.job_file), "--node", self.plan.node], watch)
+            if code:
+                raise failure(f"{self.plan.node} is not ready:\n{report}")
+            self.say(report)
+        if unset := [name for name in self.plan.job["secrets"] if not os.environ.get(name)]:
+            raise failure(
+                f"the spec's secrets name {', '.join(unset)}; export that in the shell on {self.plan.node}"
+            )
+        ports = self.plan.listening_ports.items()
+        if taken := [f"{port} ({name})" for name, port in ports if not is_port_free(own_address(), port)]:
+            raise failure(
+                f"on {self.plan.node}, port {', '.join(taken)} is taken; choose another cluster.ports.base"
+            )
+        if self.env["RAY_AUTH_MODE"] != "token":
+            self.say("warning: this Ray has no authentication; apply the firewall rules in the job's README")
+
+    def start_ray(self, watch: Callable[[], None]) -> None:
+        with open(self.log, "ab") as log, open(self.log, "rb") as reader:
+            reader.seek(0, os.SEEK_END)
+            self.ray = self._spawn_ray(log)
+            printed = bytearray()
+
+            def is_up() -> bool:
+                printed.extend(reader.read())
+                return b"Ray runtime started" in printed
+
+            self.wait(is_up, watch)
+
+    def _spawn_ray(self, log: IO[bytes]) -> subprocess.Popen[bytes]:
+        # Without this file in its home, Ray asks the metadata addresses of three clouds where it is.
+        home = self.scratch / "home"
+        home.mkdir(exist_ok=True)
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        env = self.env | {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+        try:
+            # SIGTERM, so that if this supervisor is killed, `ray start --block` still ends its own children.
+            return spawn(self.ray_command, env, log, orphan_signal=signal.SIGTERM)
+        except FileNotFoundError:
+            raise failure(f"`ray` is not on PATH on {self.plan.node}; install vime[runtime] there") from None
+
+    def require_ray(self) -> None:
+        if self.ray is not None and self.ray.poll() is not None:
+            what = describe_exit(self.ray.returncode)
+            raise crash(f"Ray on {self.plan.node} {what}. The end of {self.log}:\n{log_tail(self.log)}")
+
+    def progress(self) -> tuple[int, str]:
+        """A stamp that changes whenever a process of this node gets on, and what that process is doing."""
+        path = Path(self.env[PROGRESS_FILE_VARIABLE])
+        try:
+            return path.stat().st_mtime_ns, path.read_text(errors="replace")
+        except FileNotFoundError:
+            return 0, ""
+
+    def clear(self, verdict: Verdict | None = None) -> None:
+        """Ends every process of the job on this node. After a crash, Ray's own logs are kept."""
+        end_descendants()
+        self.ray = None
+        if verdict and verdict.is_crash and self.logs:
+            with contextlib.suppress(OSError):
+                target = self.log.with_name(f"{self.plan.node}-ray")
+                shutil.copytree(self.scratch / "ray/session_latest/logs", target, dirs_exist_ok=True)
+        shutil.rmtree(self.scratch / "ray", ignore_errors=True)
+
+    def _job_environment(self) -> dict[str, str]:
+        addresses = filter(None, ["localhost", "127.0.0.1", head_address(), *self.plan.addresses.values()])
+        inherited = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+        no_proxy = ",".join(dict.fromkeys(filter(None, [*inherited.split(","), *addresses])))
+        env = dict(os.environ) | {
+            "no_proxy": no_proxy,
+            "NO_PROXY": no_proxy,
+            "RAY_AUTH_MODE": "token" if _ray_has_tokens() else "disabled",
+            "RAY_AUTH_TOKEN": self.token,
+            "RAY_TMPDIR": str(self.scratch),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            # Even with statistics off, Ray reports once that they are. Nothing listens on this port.
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+            "AUTOSCALER_METRIC_PORT": str(self.plan.ports["autoscaler_metrics"]),
+            "DASHBOARD_METRIC_PORT": str(self.plan.ports["dashboard_metrics"]),
+            USER_HOME_VARIABLE: os.path.expanduser("~"),
+            PROGRESS_FILE_VARIABLE: str(self.scratch / "progress"),
+        }
+        if own_address() == "127.0.0.1":
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or Ray swaps loopback for an outward address
+        return env
+
+
+def _token(plan: Plan) -> str:
+    token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
+    if plan.workers and not token:
+        raise failure(
+            "a job on several nodes needs the same RAY_AUTH_TOKEN in every node's shell; "
+            "make one with `openssl rand -hex 32`, and export it on each"
+        )
+    return token or secrets.token_hex(32)
+
+
+def _ray_has_tokens() -> bool:
+    try:
+        version = importlib.metadata.version("ray")
+    except importlib.metadata.PackageNotFoundError:
+        return True  # `ray` belongs to another environment: ask for tokens rather than go without
+    return tuple(map(int, version.split(".")[:2])) >= _FIRST_RAY_WITH_TOKENS
