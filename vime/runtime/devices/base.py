@@ -20,6 +20,16 @@ class EngineLaunch:
     vllm_args: dict[str, Any] = field(default_factory=dict)  # by their Python names, as in engine_args
 
 
+class MegatronAdapter(Protocol):
+    """The device's say in how Megatron builds a model."""
+
+    def configure(self, provider: Any) -> None:
+        """Sets kernels and flags on Bridge's provider, which already holds the model and its parallelism.
+
+        Comes before `backend_args`, which may name any attribute set here, and before Megatron's groups exist.
+        """
+
+
 class Device(Protocol):
     """One process's view of its node's hardware."""
 
@@ -29,8 +39,8 @@ class Device(Protocol):
     def activate(self, device_id: int) -> None:
         """Binds a trainer rank's process to one device. Comes before any tensor is made."""
 
-    def prepare_megatron(self) -> None:
-        """Comes before anything from Megatron or Bridge is imported."""
+    def prepare_megatron(self) -> MegatronAdapter:
+        """Comes before anything from Megatron or Bridge is imported. Calling it again changes nothing."""
 
     def attention(
         self,

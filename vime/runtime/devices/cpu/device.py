@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from vime.runtime.devices.base import EngineLaunch
+from vime.runtime.devices.base import EngineLaunch, MegatronAdapter
 from vime.runtime.devices.cpu import memory
 from vime.runtime.devices.cpu.attention import packed_attention
 from vime.runtime.devices.cpu.vllm import vllm_launch
@@ -32,10 +32,10 @@ class CpuDevice:
         memory.keep_freed_memory()
         torch.set_num_threads(self._threads(self.num_ranks))
 
-    def prepare_megatron(self) -> None:
+    def prepare_megatron(self) -> MegatronAdapter:
         from vime.runtime.devices.cpu.megatron import prepare
 
-        prepare()
+        return prepare()
 
     def engine_launch(self, engine: EngineLayout) -> EngineLaunch:
         threads = {"OMP_NUM_THREADS": str(self._threads(self.num_engine_workers))}

@@ -1,0 +1,67 @@
+"""Points the parts of `torch.cuda` that Megatron calls at the CPU."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_tensor_type = torch.Tensor.type
+gloo_scatter = dist.scatter
+
+
+class _Stream:
+    """A stream and its events. On a CPU all work is done by the time it is queued."""
+
+    def record_event(self) -> "_Stream":
+        return self
+
+    def wait(self, *others: Any) -> None:
+        pass
+
+    wait_stream = synchronize = wait
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The distributed optimizer tells dtypes apart by names such as torch.cuda.FloatTensor."""
+    result = _tensor_type(tensor, *args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+def _contiguous_scatter(output: torch.Tensor, parts: list[torch.Tensor] | None = None, **kwargs: Any) -> Any:
+    """gloo ignores strides, so Bridge's column slices would arrive as other elements of the matrix."""
+    return gloo_scatter(output, parts and [part.contiguous() for part in parts], **kwargs)
+
+
+def apply() -> None:
+    stream = _Stream()
+    replacements: dict[Any, dict[str, Any]] = {
+        torch: {name: _on_cpu(getattr(torch, name)) for name in ("empty", "ones", "tensor", "zeros")},
+        torch.Tensor: {"cuda": lambda tensor, *args, **kwargs: tensor, "type": _cuda_type},
+        torch.cuda: {
+            "current_device": lambda: torch.device("cpu"),
+            "synchronize": stream.synchronize,
+            "Stream": _Stream,
+            "current_stream": lambda: stream,
+            "stream": contextlib.nullcontext,
+            "manual_seed": torch.default_generator.manual_seed,
+            "get_rng_state": torch.get_rng_state,
+        },
+        torch.cuda.random: {"get_rng_state": lambda device=None: torch.get_rng_state()},
+        dist: {"scatter": _contiguous_scatter},
+    }
+    for owner, attributes in replacements.items():
+        for name, replacement in attributes.items():
+            setattr(owner, name, replacement)

@@ -1,0 +1,1 @@
+"""The Megatron trainer. Call `Device.prepare_megatron` before importing its modules."""

@@ -1,0 +1,125 @@
+"""Blocks to and from torch's distributed checkpoints, the format that Megatron calls torch_dist.
+
+Megatron's own writer leaves a manager process behind and forks for every save, and its only optimizer
+format that another layout can load first gathers all of the state on every rank.
+"""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Size, Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from vime.runtime.errors import JobError
+from vime.runtime.heartbeat import report_progress
+from vime.runtime.trainers.megatron.blocks import Block, rows_of
+
+# Megatron stacks the layers' tensors, or names them layer by layer, or expert by expert too.
+_NAMINGS = [{}, {"non_homogeneous_layers": True}, {"singleton_local_shards": True}]
+
+
+def _chunk(block: Block) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(Size(block.offset), block.data.shape)
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, blocks: list[Block]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.blocks = {MetadataIndex(block.key, block.offset): block for block in blocks if block.is_written}
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        def describe(block: Block) -> TensorWriteData:
+            return TensorWriteData(_chunk(block), TensorProperties(block.data.dtype), Size(block.shape))
+
+        items = [
+            dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=describe(block))
+            for index, block in self.blocks.items()
+        ]
+        return dcp.SavePlan(items)
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        report_progress("saving a checkpoint")
+        return self.blocks[index].data
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, blocks: list[Block]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.blocks = {MetadataIndex(block.key, block.offset): block for block in blocks}
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        saved: dict[str, Any] = self.metadata.state_dict_metadata
+        chunks: dict[str, list[dcp.ChunkStorageMetadata]] = {}
+        for block in self.blocks.values():
+            chunks.setdefault(block.key, []).append(_chunk(block))
+        reads = (create_read_items_for_chunk_list(key, saved[key], wanted) for key, wanted in chunks.items())
+        return dcp.LoadPlan([item for items in reads for item in items])
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        report_progress("loading a checkpoint")
+        return self.blocks[index].data
+
+
+def save_blocks(blocks: list[Block], folder: Path) -> None:
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead takes a CUDA stream
+    try:
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(blocks))
+    except dcp.CheckpointException as error:
+        raise JobError(f"cannot write the checkpoint {folder}: {_first_cause(error)}") from None
+
+
+@torch.no_grad()
+def load_blocks(blocks: list[Block], folder: Path) -> None:
+    saved = _saved_shapes(folder)
+    for block in blocks:
+        if (shape := saved.get(block.key)) is None:
+            raise JobError(
+                f"the checkpoint {folder} lacks {block.key}; did Megatron save it, for this model?"
+            )
+        if shape != block.shape and not (
+            block.may_be_padded and shape > block.shape and shape[1:] == block.shape[1:]
+        ):
+            raise JobError(
+                f"{block.key} is {shape} in the checkpoint {folder}, but {block.shape} in the model"
+            )
+    try:
+        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(blocks))
+    except dcp.CheckpointException as error:
+        raise JobError(f"cannot read the checkpoint {folder}: {_first_cause(error)}") from None
+
+
+def _first_cause(error: dcp.CheckpointException) -> BaseException:
+    return next(iter(error.failures.values()))[0]
+
+
+def _saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    try:
+        entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        raise JobError(f"{folder} is not a whole torch_dist checkpoint: {error}") from None
+    return {key: tuple(e.size) for key, e in entries.items() if isinstance(e, dcp.TensorStorageMetadata)}
+
+
+def find_torch_dist(folder: Path) -> Path | None:
+    """The checkpoint that `folder` is, or that its tracker file points to."""
+    tracker = folder / "latest_checkpointed_iteration.txt"
+    if tracker.exists():
+        latest = tracker.read_text().strip()
+        return folder / (f"iter_{int(latest):07d}" if latest.isdecimal() else latest)
+    return folder if (folder / ".metadata").exists() else None
+
+
+def load_torch_dist_weights(model: Any, vocab_size: int, folder: Path) -> None:
+    saved = _saved_shapes(folder)
+    choices = ([rows.block for rows in rows_of(model, vocab_size, naming)] for naming in _NAMINGS)
+    blocks = min(choices, key=lambda blocks: sum(block.key not in saved for block in blocks))
+    # Unstacked, a deeper model's first layers would load without complaint.
+    if any(key.startswith(f"decoder.layers.{model.config.num_layers}.") for key in saved):
+        raise JobError(f"the checkpoint {folder} has more than the model's {model.config.num_layers} layers")
+    load_blocks(blocks, folder)

@@ -1,0 +1,94 @@
+"""Hugging Face weights into and out of a sharded model, through Bridge's mappings."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.bridge import AutoBridge
+from megatron.bridge.models.hf_pretrained.causal_lm import PreTrainedCausalLM
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vime.runtime.errors import JobError
+from vime.runtime.heartbeat import report_progress
+from vime.runtime.trainers.megatron.architecture import read_config, shape_settings, tensor_shape
+
+EMBEDDING = "model.embed_tokens.weight"
+_BY_VOCABULARY = (EMBEDDING, "lm_head.weight")
+
+
+class HuggingFaceWeights:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = read_config(folder)
+        if not any(folder.glob("*.safetensors")):
+            raise JobError(f"{folder} has no .safetensors files; check `model` in the spec")
+        if not self.config.architectures:
+            raise JobError(f"{folder / 'config.json'} lacks `architectures`; add the model's class there")
+        self.files = PreTrainedCausalLM.from_pretrained(folder)
+        self.files.config = self.config
+        self.bridge = AutoBridge(self.files)
+
+    def require_shape_of(self, other: "HuggingFaceWeights") -> None:
+        found, wanted = shape_settings(self.config), shape_settings(other.config)
+        if differences := [f"{k} is {found[k]}, not {wanted[k]}" for k in wanted if found[k] != wanted[k]]:
+            raise JobError(f"the weights in {self.folder} do not fit model.path: {'; '.join(differences)}")
+
+    @torch.no_grad()
+    def load_into(self, model: Any) -> None:
+        """Bridge's own loop only warns of a missing tensor, and cannot pad the vocabulary."""
+        for task in self.tasks(model):
+            report_progress(f"loading {self.folder}")
+            source = task.mapping.hf_param
+            if task.megatron_module is None:  # another stage's
+                continue
+            if isinstance(source, str):
+                whole: Any = self._read(source, model)
+            else:
+                whole = {part: self._read(name, model) for part, name in source.items()}
+            task.param_weight.copy_(task.mapping.hf_to_megatron(whole, task.megatron_module))
+        if model.share_embeddings_and_output_weights and model.post_process and not model.pre_process:
+            shards = self._read(EMBEDDING, model).chunk(model.tp_group.size())
+            model.output_layer.weight.copy_(shards[model.tp_group.rank()])
+
+    def _read(self, name: str, model: Any) -> Tensor:
+        try:
+            tensor: Tensor = self.files.state[name].to(model.config.params_dtype)
+        except (KeyError, OSError, SafetensorError):
+            raise self._lacks(name) from None
+        if (found := list(tensor.shape)) != (wanted := tensor_shape(self.config, name)):
+            raise JobError(f"{name} is {found} in {self.folder}, but config.json makes it {wanted}")
+        return pad(tensor, (0, 0, 0, model.vocab_size - len(tensor))) if name in _BY_VOCABULARY else tensor
+
+    def _lacks(self, name: str) -> JobError:
+        return JobError(f"cannot read {name} from {self.folder}; is the download whole?")
+
+    def tasks(self, model: Any) -> list[Any]:
+        """One for each parameter of all stages. What an engine fuses stays together: norms go last."""
+
+        def place(task: Any) -> tuple[int, bool]:
+            layer = re.search(r"layers\.(\d+)", task.global_param_name)
+            return int(layer[1]) if layer else -1, "norm" in task.global_param_name
+
+        try:
+            present = set(self.files.state.keys())
+        except (OSError, SafetensorError):
+            raise self._lacks("the weights") from None
+        tasks = self.bridge.get_conversion_tasks([model])
+        for task in tasks:
+            source = task.mapping.hf_param
+            for name in [source] if isinstance(source, str) else source.values():
+                if name not in present:
+                    raise self._lacks(name)
+        return sorted(tasks, key=place)
+
+    def export(self, tasks: list[Any]) -> Iterator[tuple[str, Tensor]]:
+        for task in tasks:
+            weight = None if task.param_weight is None else task.param_weight.detach()
+            for name, tensor in task.mapping.megatron_to_hf(weight, task.megatron_module).items():
+                unpadded = tensor[: self.config.vocab_size] if name in _BY_VOCABULARY else tensor
+                # A copy, since an unsharded one is a view of the buffer that holds all of the weights.
+                yield name, unpadded.clone(memory_format=torch.contiguous_format)

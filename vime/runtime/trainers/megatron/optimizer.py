@@ -1,0 +1,149 @@
+"""Megatron's gradient buffers and distributed AdamW, with the update's rules and the state's whereabouts."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+
+from vime.runtime.trainers.megatron.blocks import Block, Rows
+from vime.spec.models.training import Train
+
+_STATE = ("param", "exp_avg", "exp_avg_sq")  # the fp32 master weight and AdamW's moments
+
+
+class ShardedAdamW:
+    """Takes its master weights from the model, so the model must be loaded first."""
+
+    def __init__(self, model: Any, train: Train) -> None:
+        self.settings = train.optimizer
+        self.is_offloaded = train.offload.optimizer
+        self.num_steps = 0
+        mark_experts(model)
+        buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        self.replicas = DistributedDataParallel(model.config, buffers, model)
+        # Without the token count, which Megatron would divide the gradients by.
+        model.config.finalize_model_grads_func = lambda *_, **__: finalize_model_grads([self.replicas])
+        with torch.no_grad():  # or fp32 shards would be autograd's views, which cannot be offloaded
+            self.megatron = get_megatron_optimizer(
+                self._config(model.config.params_dtype), [self.replicas], use_gloo_process_groups=False
+            )
+        exempt_from_decay(self.megatron.param_groups)
+        self._allocate_state()
+
+    def _config(self, dtype: torch.dtype) -> Any:
+        return OptimizerConfig(
+            lr=self.settings.lr,
+            weight_decay=self.settings.weight_decay,
+            adam_beta1=self.settings.betas[0],
+            adam_beta2=self.settings.betas[1],
+            adam_eps=self.settings.eps,
+            bf16=dtype == torch.bfloat16,
+            params_dtype=dtype,
+            use_distributed_optimizer=True,
+            optimizer_cpu_offload=self.is_offloaded,
+            optimizer_offload_fraction=float(self.is_offloaded),
+            overlap_cpu_optimizer_d2h_h2d=self.is_offloaded,
+            use_precision_aware_optimizer=self.is_offloaded,  # or the device keeps master weights too
+        )
+
+    def zero_grad(self) -> None:
+        self.replicas.zero_grad_buffer()
+        self.megatron.zero_grad()
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. Megatron's own step would apply a NaN."""
+        self.megatron.prepare_grads()
+        norm = float(self.megatron.get_grad_norm())
+        if math.isfinite(norm):
+            if self.settings.clip_grad and (scale := self.settings.clip_grad / (norm + 1e-6)) < 1:
+                self.replicas.scale_gradients(scale)  # the optimizer's gradients are views of these
+            self._apply(lr)
+            self.num_steps += 1
+        return norm
+
+    def _apply(self, lr: float) -> None:
+        for group in self.megatron.param_groups:
+            group["lr"] = lr
+        self.megatron.step_with_ready_grads()
+
+    def _allocate_state(self) -> None:
+        """Now, so that a checkpoint has somewhere to load into and too little memory shows at once.
+
+        Each device's AdamW lays its state out in its own way, in its first step. This one moves nothing.
+        """
+        self.zero_grad()
+        self.megatron.prepare_grads()
+        self._apply(lr=0.0)
+        self.set_num_steps(0)
+
+    def set_num_steps(self, num_steps: int) -> None:
+        """torch counts in a tensor for each parameter, which must not be shared. Fused AdamWs count by group."""
+        self.num_steps = num_steps
+        for part in self.megatron.chained_optimizers:
+            for group in part.param_groups:
+                if "step" in group:
+                    group["step"] = group["step"] * 0 + num_steps  # an int or a tensor, as it was
+            for state in part.state.values():
+                if "step" in state:
+                    state["step"] = state["step"] * 0 + num_steps
+
+    def _shards(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
+        """Each parameter that this rank updates a part of, the part's first element, and its state."""
+        for part in self.megatron.chained_optimizers:
+            for parameter in part.model_param_group_index_map:
+                first = part._get_model_param_range_map(parameter)["param"].start
+                state = part._get_main_param_and_optimizer_states(parameter)
+                yield parameter, first, {name: state[name].data for name in _STATE}
+
+    def blocks(self, runs: list[Rows]) -> Iterator[Block]:
+        shards = {parameter: (first, state) for parameter, first, state in self._shards()}
+        for rows in runs:
+            first, state = shards.get(rows.parameter, (0, {}))
+            for name, values in state.items():
+                yield from rows.state_blocks(f"optimizer.state.{name}.{rows.block.key}", values, first)
+
+    def weight_buffers(self) -> list[Tensor]:
+        return [buffer.param_data for buffer in self._buffers()]
+
+    def keep_gradients(self, on_device: bool) -> None:
+        """They are worth nothing between updates, so they are not copied anywhere."""
+        for buffer in self._buffers():
+            storage, size = buffer.grad_data.untyped_storage(), buffer.grad_data.nbytes * on_device
+            if storage.nbytes() != size:
+                storage.resize_(size)
+
+    def _buffers(self) -> list[Any]:
+        return [*self.replicas.buffers, *self.replicas.expert_parallel_buffers]
+
+    def state_on_device(self) -> list[Tensor]:
+        if self.is_offloaded:
+            return []
+        return [
+            values
+            for parameter, _, state in self._shards()
+            for name, values in state.items()
+            if name != "param" or parameter.dtype != torch.float32  # an fp32 weight is its own master
+        ]
+
+
+def mark_experts(model: Any) -> None:
+    """Megatron treats experts as dense weights unless they are spread over ranks, even when they are not
+    split as the dense weights are. Their gradients would then miss the other tensor ranks' tokens."""
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:
+            parameter.allreduce = False  # reduce over the experts' own data-parallel group
+            parameter.tensor_model_parallel = True  # count in the norm on every tensor rank
+
+
+def exempt_from_decay(groups: list[dict[str, Any]]) -> None:
+    """Megatron marks norms and biases with wd_mult 0, but leaves it to its scheduler to apply that."""
+    for group in groups:
+        group["weight_decay"] *= group["wd_mult"]
