@@ -1,13 +1,16 @@
 """The defaults that depend on other keys. A new job is returned; nothing is changed in place."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from vime import __version__
 from vime.spec.models import Job
+from vime.spec.models.architecture import Architecture
 from vime.spec.models.base import Section
 from vime.spec.models.cluster import Cluster, Container, Node, port_range
 from vime.spec.models.inputs import Eval, EvalSet
 from vime.spec.models.training import Algorithm, Train
+from vime.spec.presets import find_preset
 
 S = TypeVar("S", bound=Section)
 
@@ -25,13 +28,20 @@ def with_defaults(job: Job) -> Job:
     # Never below 1, so that a job with no room left is still a job that the rules can explain.
     prompt_tokens = max(context_tokens - response_tokens, 1) if context_tokens else MAX_PROMPT_TOKENS
     data = _fill(job.data, max_prompt_tokens=prompt_tokens)
+    eval_tokens = job.eval.max_response_tokens if job.eval else None
     rollout = _fill(
         job.rollout,
         backend="vllm" if is_ascend else "transformers",
         devices=train.devices if job.is_colocated else max(num_devices - train.devices, 1),
-        max_context_tokens=data.max_prompt_tokens + response_tokens,
+        max_context_tokens=data.max_prompt_tokens + max(response_tokens, eval_tokens or 0),
     )
-    model = _fill(job.model, dtype="bfloat16" if is_ascend else "float32", weights=job.model.path)
+    preset = find_preset(job.model.path)
+    model = _fill(
+        job.model,
+        architecture=preset and Architecture.from_config(preset.config),
+        dtype="bfloat16" if is_ascend else "float32",
+        weights=job.model.path,
+    )
     sections = {
         "cluster": cluster,
         "container": _container(job),
@@ -49,6 +59,16 @@ def count_devices(cluster: Cluster) -> int:
     if cluster.nodes:
         return sum(len(node.devices) for node in cluster.nodes)
     return len(cluster.devices) * (cluster.slurm.nodes if cluster.slurm else 1)
+
+
+def with_values(section: S, values: Mapping[str, Any]) -> S:
+    """A copy with these dotted keys replaced. Nothing is validated, and no default follows."""
+    update: dict[str, Any] = {}
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        inner = update.get(name) or getattr(section, name)
+        update[name] = with_values(inner, {rest: value}) if rest else value
+    return section.model_copy(update=update)
 
 
 def _fill(section: S, **defaults: Any) -> S:

@@ -51,10 +51,18 @@ def address_variables(job: Job) -> list[str]:
 
 
 def interface_variables(job: Job) -> dict[str, str]:
-    """Names that hold the node's interface, each with its prefix: without `=`, HCCL matches eth10 for eth1."""
+    """Names that hold the node's interface, with a prefix: without `=`, HCCL matches eth10 for eth1."""
     names = {"GLOO_SOCKET_IFNAME": "", "TP_SOCKET_IFNAME": ""}
     return names | ({"HCCL_SOCKET_IFNAME": "="} if job.hardware.is_ascend else {})
 
+
+# Set by launch.sh, the supervisor or the runtime, from what they find on the node.
+RUN_TIME_VARIABLES = (
+    *("HOME", "VIME_USER_HOME", "VIME_NODE_ADDRESS", "VIME_NODE_INTERFACE", "VIME_HEAD_ADDRESS"),
+    *("VIME_PROGRESS_FILE", "VIME_ENGINE_SECRET", "VIME_VLLM_DEVICE_MODULE"),
+    *("VLLM_SERVER_DEV_MODE", "VLLM_API_KEY", "AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT"),
+    *("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_TMPDIR", "RAY_USAGE_STATS_ENABLED"),
+)
 
 # Inherited values that would send Ray or torch somewhere else.
 CLEARED_VARIABLES = ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "MASTER_ADDR", "MASTER_PORT")

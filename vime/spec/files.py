@@ -2,26 +2,54 @@
 
 import codecs
 import os
+import re
 
 from vime.spec.findings import Position, refusal
 
 MAX_BYTES = 1 << 20
 
+_LINE_BREAK = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 
-def read_text(path: str, named_at: Position) -> str:
+
+def split_lines(text: str) -> list[str]:
+    """Lines as YAML counts them."""
+    return _LINE_BREAK.split(text)
+
+
+def beside(file: str, name: str) -> str:
+    """The path of `name`, which `file` gives relative to itself."""
+    folder = os.path.dirname(file)
+    path = os.path.join(folder, name)
+    # `..` may only be folded where no link is involved.
+    is_same = "\0" not in path and os.path.realpath(path) == os.path.realpath(os.path.normpath(path))
+    return os.path.normpath(path) if is_same else path
+
+
+def read_text(path: str, named_at: Position, key: str = "") -> str:
     """The text of `path`. If it cannot be opened, the finding points to where it was named."""
     try:
         with open(path, "rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = "it is a folder" if os.path.isdir(path) else getattr(error, "strerror", error)
-        hint = "give a file's path; in a spec, it counts from the file that names it"
-        raise refusal(named_at, "unreadable-file", f"cannot read {path}: {cause}", hint) from None
+        hint = "give a file's path" + (", counted from the file that names it" if key else "")
+        raise refusal(named_at, "unreadable-file", f"cannot read {path}: {cause}", hint, key) from None
     if len(raw) > MAX_BYTES:
-        raise refusal(Position(path), "spec-too-large", f"{path} is larger than 1 MiB", "is it a spec?")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        hint = "check that this is the file you meant"
+        raise refusal(Position(path), "spec-too-large", f"{path} is larger than 1 MiB", hint, key)
+    encoding = _encoding(raw)
     try:
-        return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return raw.decode(encoding)
     except UnicodeDecodeError as error:
-        position = Position(path, raw.count(b"\n", 0, error.start) + 1)
-        raise refusal(position, "unreadable-file", f"{path} is not UTF-8 text", "save it as UTF-8") from None
+        position = Position(path, len(split_lines(raw[: error.start].decode(encoding, "replace"))))
+        message = f"{path} is not UTF-8 text"
+        raise refusal(position, "unreadable-file", message, "save it as UTF-8", key) from None
+
+
+def _encoding(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, YAML tells UTF-16 by the zero byte of its first character.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(raw[:2].find(0), "utf-8-sig")

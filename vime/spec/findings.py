@@ -1,9 +1,14 @@
 """What lint reports, as plain data. Formatting lives with the commands."""
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Severity = Literal["error", "warning"]
+
+# Of one kind in one spec. More would not be read, and a huge file must still be refused quickly.
+MAX_FINDINGS = 100
 
 
 class Position(NamedTuple):
@@ -25,6 +30,10 @@ class Finding:
     key: str
     message: str
     hint: str
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(word[:64], list(choices), 1, cutoff)), None)
 
 
 class SpecError(Exception):

@@ -61,7 +61,7 @@ class PortLayout(Section):
             "ray_workers": port_range(ports.base + 500, 500),
         }
         in_order = {name: ports.base + offset for offset, name in enumerate(cls.model_fields)}
-        return cls(**(in_order | ranges | pinned))
+        return cls.model_construct(None, **(in_order | ranges | pinned))
 
 
 class Layout(Section):
@@ -130,5 +130,38 @@ def devices_per_replica(job: Job) -> int:
     return parallel.tensor * parallel.pipeline * parallel.context
 
 
+def node_sizes(job: Job) -> list[int]:
+    """How many devices each node gives."""
+    cluster = job.cluster
+    if cluster.nodes:
+        return [len(node.devices) for node in cluster.nodes]
+    return [len(cluster.devices)] * (cluster.slurm.nodes if cluster.slurm else 0)
+
+
+def stage_layers(job: Job, num_layers: int) -> list[int] | None:
+    """The layers of each pipeline stage, or None if they cannot be shared out."""
+    parallel = job.train.parallel
+    first = [parallel.first_stage_layers] if parallel.first_stage_layers else []
+    last = [parallel.last_stage_layers] if parallel.last_stage_layers else []
+    stages, layers = parallel.pipeline - len(first + last), num_layers - sum(first + last)
+    if stages == layers == 0:
+        return first + last
+    if 0 < stages <= layers and layers % stages == 0:
+        return first + [layers // stages] * stages + last
+    return None
+
+
+def longest_sample(job: Job) -> int:
+    """In tokens. A generate hook may fill the whole context."""
+    if job.rollout.generate:
+        return job.rollout.max_context_tokens
+    return job.data.max_prompt_tokens + job.rollout.max_response_tokens
+
+
 def samples_per_step(job: Job) -> int:
     return job.rollout.prompts_per_step * job.rollout.samples_per_prompt
+
+
+def node_resource(name: str) -> str:
+    """The Ray resource that marks a node, since under Slurm its address is not known beforehand."""
+    return f"vime_node_{name}"

@@ -10,13 +10,16 @@ SET_FLAG = "--set"
 
 def apply_override(root: Node, override: str, number: int) -> Node:
     key, _, text = override.partition("=")
+    key = key.strip()
     position = Position(SET_FLAG, number)
-    path = tuple(key.strip().split("."))
-    if not all(path) or len(path) > MAX_DEPTH or path[0] == "extends":
+    path = tuple(key.split("."))
+    if not all(path) or not key.isprintable() or len(path) > MAX_DEPTH or path[0] == "extends":
         hint = "give a dotted key of the job, such as --set train.steps=10"
+        if path[0] == "extends":
+            hint = "the files are merged before any --set; write `extends` in the spec"
         raise refusal(position, "unknown-key", f"--set cannot change {key!r}", hint, key)
     try:
-        value, problems = parse(text, SET_FLAG)
+        value, problems, _ = parse(text, SET_FLAG)
     except SpecError as error:
         value, problems = None, error.findings
     if problems:

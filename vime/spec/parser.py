@@ -1,10 +1,12 @@
 """YAML text as a tree. Built from the parser's events, so a limit is enforced before the work is done."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import yaml
 
-from vime.spec.findings import Finding, Position, SpecError, refusal
+from vime.spec.findings import MAX_FINDINGS, Finding, Position, SpecError, refusal
+from vime.spec.syntax import FULL_WIDTH_COLON, USE_ASCII_COLON, syntax_error
 from vime.spec.tree import Bare, Entry, KeyPath, Node, dotted
 
 MAX_DEPTH = 32
@@ -14,20 +16,23 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = {"", "~", "null", "Null", "NULL"}
 
 
-def parse(text: str, file: str) -> tuple[Node | None, list[Finding]]:
-    """The only document in `text`, if any, and its duplicate keys."""
+class Document(NamedTuple):
+    root: Node | None
+    duplicates: list[Finding]
+    num_values: int
+
+
+def parse(text: str, file: str) -> Document:
     builder = _Builder(yaml.parse(text, Loader=_Loader), file)
     try:
-        return builder.document(), builder.duplicates
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        position = Position(file, mark.line + 1, mark.column + 1) if mark else Position(file)
-        message = " ".join(filter(None, [error.context, error.problem]))
-        hint = "check the indentation, and quote text that holds `: ` or starts with a symbol"
-        raise refusal(position, "yaml-syntax", f"this is not valid YAML: {message}", hint) from None
+        return Document(builder.document(), builder.duplicates, builder.num_values)
     except (yaml.YAMLError, UnicodeError) as error:
-        message = f"this is not valid YAML: {str(error).splitlines()[0]}"
-        raise refusal(Position(file), "yaml-syntax", message, "remove the character") from None
+        raise syntax_error(error, text, file) from None
+
+
+def _weight(event: yaml.Event) -> int:
+    """Long text counts as several values, or aliases of it would pass the limit and fill the memory."""
+    return len(event.value) // 64 if isinstance(event, yaml.ScalarEvent) else 0
 
 
 class _Builder:
@@ -71,7 +76,7 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), position, path)
         values_before, deepest_outside, self.deepest = self.num_values, self.deepest, 0
-        self._count(position, 1, len(path))
+        self._count(position, 1 + _weight(event), len(path))
         tag = getattr(event, "tag", None)
         if tag and not tag.startswith("tag:yaml.org,2002:"):
             message = f"the YAML tag {tag} means nothing in a spec"
@@ -102,18 +107,29 @@ class _Builder:
         while not isinstance(event := next(self.events), end):
             yield event
 
+    def _key(self, event: yaml.Event, path: KeyPath) -> str:
+        position = self._at(event)
+        if not isinstance(event, yaml.ScalarEvent):
+            message, hint = "a key must be plain text", "quote text that starts with `{` or `[`"
+        elif not event.style and "：" in event.value:
+            message, hint = FULL_WIDTH_COLON, USE_ASCII_COLON
+        elif not event.style and event.value[:1].isspace():
+            message, hint = "a wide or no-break space stands before this key", "use plain spaces"
+        else:
+            self._count(position, _weight(event), len(path))
+            return event.value
+        raise refusal(position, "yaml-syntax", message, hint, dotted(path))
+
     def _entries(self, path: KeyPath) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
         merged: dict[str, Entry] = {}
         for event in self._until(yaml.MappingEndEvent):
             position = self._at(event)
-            if not isinstance(event, yaml.ScalarEvent):
-                hint = "quote text that starts with `{` or `[`"
-                raise refusal(position, "yaml-syntax", "a key must be plain text", hint, dotted(path))
-            key = event.value
+            key = self._key(event, path)
             node = self._node(next(self.events), (*path, key))
-            if key == "<<" and not event.style:
-                merged = _merge_key_entries(node, path) | merged
+            if key == "<<":
+                for name, entry in _merge_key_entries(node, path):
+                    merged.setdefault(name, entry)
                 continue
             if key in entries:
                 name = dotted((*path, key))
@@ -121,6 +137,8 @@ class _Builder:
                 self.duplicates.append(
                     Finding(position, "error", "duplicate-key", name, message, "keep one of the two")
                 )
+                if len(self.duplicates) >= MAX_FINDINGS:
+                    raise SpecError(*self.duplicates)
                 if isinstance(node.value, dict) and isinstance(first := entries[key].node.value, dict):
                     # Both halves are still checked, so that one mistake gives one finding.
                     node = Node(node.position, first | node.value)
@@ -128,11 +146,9 @@ class _Builder:
         return merged | entries
 
 
-def _merge_key_entries(node: Node, path: KeyPath) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def _merge_key_entries(node: Node, path: KeyPath) -> Iterator[tuple[str, Entry]]:
     for source in node.value if isinstance(node.value, list) else [node]:
         if not isinstance(source.value, dict):
             message, hint = "`<<` takes a map or a list of maps", "give it the alias of a map"
             raise SpecError(Finding(source.position, "error", "yaml-syntax", dotted(path), message, hint))
-        entries = source.value | entries
-    return entries
+        yield from source.value.items()

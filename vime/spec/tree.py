@@ -1,5 +1,6 @@
 """A YAML document as a tree that remembers where each value was written."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,13 +9,14 @@ from vime.spec.findings import Position
 
 KeyPath = tuple[str | int, ...]
 
+_INDEX = re.compile(r"\d{1,9}", re.ASCII)
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*", re.ASCII)
-_FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class Bare(str):
-    """An unquoted scalar. It stays text until a key says what type it wants, so `010` or `off` is never lost."""
+    """An unquoted scalar. It stays text until its key asks for a type, so `010` or `off` is never lost."""
 
     __slots__ = ()
 
@@ -23,7 +25,7 @@ class Bare(str):
         if len(self) < 64:
             if _INTEGER.fullmatch(self):
                 return int(self)
-            if _FLOAT.fullmatch(self):
+            if _FLOAT.fullmatch(self) and math.isfinite(float(self)):
                 return float(self)
         return _BOOLEANS.get(self.lower(), str(self))
 
@@ -43,7 +45,7 @@ class Node:
     def child(self, part: str | int) -> Entry | None:
         if isinstance(self.value, dict):
             return self.value.get(str(part))
-        if isinstance(self.value, list) and str(part).isdecimal() and int(part) < len(self.value):
+        if isinstance(self.value, list) and _INDEX.fullmatch(str(part)) and int(part) < len(self.value):
             item = self.value[int(part)]
             return Entry(item.position, item)
         return None

@@ -1,17 +1,18 @@
 """Checks a tree against the models, and says what is wrong in a user's words."""
 
-import difflib
 import typing
 from collections.abc import Iterator
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from itertools import islice
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from vime.spec.findings import Finding, SpecError
+from vime.spec.findings import MAX_FINDINGS, Finding, nearest
 from vime.spec.models import Job
 from vime.spec.models.base import SHAPE_TAGS, Section
+from vime.spec.syntax import FULL_WIDTH_COLON, USE_ASCII_COLON
 from vime.spec.tree import KeyPath, Node, dotted
 
 _EXPECTED = {
@@ -28,20 +29,53 @@ _EXPECTED = {
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
 
-def validate(tree: Node) -> Job:
+class Fault(NamedTuple):
+    finding: Finding
+    path: KeyPath  # what was written
+    doubted: KeyPath  # the key whose value is not known because of it
+
+
+def validate(tree: Node, data: dict[str, Any]) -> tuple[Job | None, list[Fault]]:
+    job, errors = None, []
     try:
-        return Job.model_validate(tree.data())
+        job = Job.model_validate(data)
     except ValidationError as failure:
-        errors = [(_path(error), error) for error in failure.errors(include_url=False)]
-    # A misspelt key is one mistake, though it also leaves the right key missing.
-    meant = {_nearest_key(path) for path, error in errors if error["type"] == "extra_forbidden"}
-    raise SpecError(
-        *(
-            _finding(tree, path, error)
-            for path, error in errors
-            if not (error["type"] == "missing" and dotted(path) in meant)
-        )
+        errors = [(_path(error), error) for error in failure.errors(include_url=False)[:MAX_FINDINGS]]
+    unknown = [path for path, error in errors if error["type"] == "extra_forbidden"]
+    unknown += islice(_unknown_null_keys(tree, ()), MAX_FINDINGS)
+    faults = [_unknown_key(tree, path) for path in unknown]
+    meant = {fault.doubted[:depth] for fault in faults for depth in range(1, len(fault.doubted) + 1)}
+    parents = {path[:depth] for path, _ in errors for depth in range(len(path))}
+    # A misspelt key also leaves the right one missing, and a bad item also leaves its list short.
+    echoes = {"missing": meant, "too_short": parents}
+    for path, error in errors:
+        if error["type"] != "extra_forbidden" and path not in echoes.get(error["type"], ()):
+            faults.append(Fault(_finding(tree, path, error), path, path))
+    return job, faults
+
+
+def _unknown_null_keys(node: Node, path: KeyPath) -> Iterator[KeyPath]:
+    """A null is dropped before the models see it, but its key may still be a typo."""
+    if isinstance(node.value, list) and path == ("cluster", "nodes"):
+        for index, item in enumerate(node.value):
+            yield from _unknown_null_keys(item, (*path, index))
+    elif isinstance(node.value, dict) and path != ("model", "architecture"):
+        for name, (_, inner) in node.value.items():
+            if inner.value is None and _fields_at(path) and name not in _fields_at(path):
+                yield (*path, name)
+            elif isinstance(inner.value, dict | list) and len(path) < 4:
+                yield from _unknown_null_keys(inner, (*path, name))
+
+
+def _unknown_key(tree: Node, path: KeyPath) -> Fault:
+    entry = tree.find(path[:-1])[0].node.child(path[-1])
+    key, meant = dotted(path), _nearest_key(path)
+    hint = (
+        f"did you mean {dotted(meant)}?" if meant else f"the keys here are {', '.join(_keys_at(path[:-1]))}"
     )
+    position = entry.key_position if entry else tree.position
+    finding = Finding(position, "error", "unknown-key", key, f"unknown key {key}", hint)
+    return Fault(finding, path, meant or path[:-1])
 
 
 def _path(error: ErrorDetails) -> KeyPath:
@@ -51,21 +85,22 @@ def _path(error: ErrorDetails) -> KeyPath:
 def _finding(tree: Node, path: KeyPath, error: ErrorDetails) -> Finding:
     entry, _ = tree.find(path)
     key = dotted(path)
-    if error["type"] == "extra_forbidden":
-        nearest = _nearest_key(path)
-        hint = (
-            f"did you mean {nearest}?" if nearest else f"the keys here are {', '.join(_keys_at(path[:-1]))}"
-        )
-        return Finding(entry.key_position, "error", "unknown-key", key, f"unknown key {key}", hint)
     if error["type"] == "missing":
         inner = next((name for name, field in _fields_at(path).items() if field.is_required()), None)
         path = (*path, inner) if inner and path != ("reward",) else path
         key = dotted(path)
         hint = f"add it. {_description(path)}"
         return Finding(entry.key_position, "error", "missing-key", key, f"{key} is required", hint)
+    if error["type"] == "faulty":
+        what, hint = error["ctx"]["what"], error["ctx"]["hint"]
+        return Finding(entry.key_position, "error", "invalid-value", key, f"{key} {what}", hint)
     expected, hint = _expectation(error)
     position = entry.key_position if "[key]" in error["loc"] else entry.node.position
     message = f"{key} must be {expected}, not {_shown(error['input'])}"
+    if isinstance(error["input"], str) and "：" in error["input"] and "map" in expected:
+        message, hint = f"{message}: {FULL_WIDTH_COLON}", USE_ASCII_COLON
+    elif isinstance(error["input"], str) and "，" in error["input"]:
+        hint = "a full-width comma (，) does not separate items; type an ASCII comma"
     return Finding(position, "error", "invalid-value", key, message, hint or _description(path))
 
 
@@ -75,8 +110,8 @@ def _expectation(error: ErrorDetails) -> tuple[str, str | None]:
         return context["expected"], context["hint"]
     if kind == "literal_error":
         choices = context["expected"].replace("'", "")
-        close = difflib.get_close_matches(str(error["input"]), choices.replace(" or ", ", ").split(", "), 1)
-        return choices, f"did you mean {close[0]}?" if close else None
+        close = nearest(str(error["input"]), choices.replace(" or ", ", ").split(", "))
+        return choices, f"did you mean {close}?" if close else None
     for bound, words in _BOUNDS.items():
         if bound in context:
             return f"{words} {context[bound]}", None
@@ -86,13 +121,13 @@ def _expectation(error: ErrorDetails) -> tuple[str, str | None]:
             if kind == "too_short"
             else f"at most {context['max_length']:,}"
         )
-        return f"a list of {limit}", None
+        return f"a {'map' if context['field_type'] == 'Dictionary' else 'list'} of {limit}", None
     return _EXPECTED.get(kind.split("_")[0], "another value"), None
 
 
 def _shown(value: object) -> str:
     if isinstance(value, dict):
-        return "a map"
+        return "a map" if value else "an empty map"
     if isinstance(value, list | tuple):
         return f"a list of {len(value):,}"
     text = "null" if value is None else repr(str(value))
@@ -116,6 +151,7 @@ def _own_fields(annotation: Any) -> dict[str, Any]:
     return {}
 
 
+@lru_cache(256)
 def _fields_at(path: KeyPath) -> dict[str, Any]:
     annotation: Any = Job
     for part in path:
@@ -132,6 +168,8 @@ def _keys_at(path: KeyPath) -> list[str]:
 
 
 def _description(path: KeyPath) -> str:
+    if not path:
+        return ""
     field = _fields_at(path[:-1]).get(str(path[-1]))
     return field.description if field else _description(path[:-1])
 
@@ -141,11 +179,11 @@ def _all_keys(path: KeyPath = ()) -> tuple[KeyPath, ...]:
     return tuple(key for name in _fields_at(path) for key in ((*path, name), *_all_keys((*path, name))))
 
 
-def _nearest_key(path: KeyPath) -> str | None:
+def _nearest_key(path: KeyPath) -> KeyPath | None:
     """A close spelling in the same section, or the same name in another."""
-    name, siblings = str(path[-1])[:64].lower().replace("-", "_"), _keys_at(path[:-1])
+    name, siblings = str(path[-1]).lower().replace("-", "_"), _keys_at(path[:-1])
     elsewhere = [key for key in _all_keys() if name in (key[-1], dotted(key))]
-    if elsewhere and not difflib.get_close_matches(name, siblings, 1, 0.85):
-        return dotted(max(elsewhere, key=lambda key: (key[0] == path[0], -len(key))))
-    close = difflib.get_close_matches(name, siblings, 1)
-    return dotted((*path[:-1], close[0])) if close else None
+    if elsewhere and not nearest(name, siblings, 0.85):
+        return max(elsewhere, key=lambda key: (key[0] == path[0], -len(key)))
+    close = nearest(name, siblings)
+    return (*path[:-1], close) if close else None

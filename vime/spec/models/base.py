@@ -48,6 +48,11 @@ def expected(what: str, hint: str | None = None) -> PydanticCustomError:
     return PydanticCustomError("expected", "must be {expected}", {"expected": what, "hint": hint})
 
 
+def faulty(what: str, hint: str) -> PydanticCustomError:
+    """An error that reads "<key> <what>"."""
+    return PydanticCustomError("faulty", "{what}", {"what": what, "hint": hint})
+
+
 def matching(pattern: str, what: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
@@ -71,9 +76,15 @@ LIST_OR_SCALAR = Discriminator(_shape(AS_LIST, list, tuple))
 ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
-def _guessed(value: Any) -> Any:
+# Arguments that vime reads itself. They are never text, so quotes around them change nothing.
+_NEVER_TEXT = {"enable_thinking", "enable_chunked_prefill", "max_num_seqs", "max_num_batched_tokens"}
+
+
+def _guessed(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: _guessed(inner) for name, inner in value.items()}
+        return {name: _guessed(inner, name) for name, inner in value.items()}
+    if isinstance(value, str) and name.replace("-", "_") in _NEVER_TEXT:
+        return Bare(value).guess()
     if isinstance(value, list):
         return [_guessed(inner) for inner in value]
     return value.guess() if isinstance(value, Bare) else value
@@ -116,7 +127,7 @@ Paths = Annotated[
 Size = Annotated[
     int, BeforeValidator(_bytes), PlainSerializer(format_size), WithJsonSchema({"type": "string"})
 ]
-Arguments = Annotated[dict[str, Any], BeforeValidator(_guessed)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(lambda value: _guessed(value))]
 FunctionPath = Annotated[
     str, matching(r"[^\s./:]+(\.[^\s./:]+)+", "a dotted path, such as my_module.my_function")
 ]

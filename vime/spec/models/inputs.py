@@ -1,9 +1,11 @@
 """What a job learns from: `model`, `data`, `reward` and `eval`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from vime.spec.findings import nearest
+from vime.spec.models.architecture import FAMILIES, Architecture
 from vime.spec.models.base import (
     ANY_CASE,
     AS_MAP,
@@ -17,10 +19,12 @@ from vime.spec.models.base import (
     Section,
     Text,
     derived,
+    expected,
     key,
     matching,
     required,
 )
+from vime.spec.presets import PRESETS, find_preset, preset_name
 
 
 def is_folder(model_path: str) -> bool:
@@ -28,16 +32,32 @@ def is_folder(model_path: str) -> bool:
     return model_path.startswith(("/", "."))
 
 
+def _preset_by_name(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if "/" not in value and (preset := find_preset(value)):
+        return preset.config
+    close = "/" not in value and nearest(preset_name(value), PRESETS)
+    hint = f"did you mean {close}?" if close else "a path must end in .json; docs/spec.md lists the presets"
+    raise expected("a preset, a config.json's path or a map of its keys", hint)
+
+
 class Model(Section):
     path: NonEmptyText = required("A Hugging Face folder if it starts with / or a dot, otherwise a hub id.")
     architecture: (
-        Annotated[Annotated[NonEmptyText, AS_SCALAR] | Annotated[Arguments, AS_MAP], MAP_OR_SCALAR] | None
-    ) = key(None, "A preset, a config.json's path, or its keys. Default: the preset that `path` names.")
+        Annotated[Architecture, BeforeValidator(_preset_by_name, json_schema_input_type=str | Architecture)]
+        | None
+    ) = derived("A preset, a config.json's path, or its keys. Default: the preset that `path` names.")
     dtype: Annotated[Literal["bfloat16", "float32"], ANY_CASE] = derived(
         "The precision of the forward pass. Default: bfloat16; float32 on cpu."
     )
     weights: NonEmptyText = derived("Starting weights, Hugging Face or Megatron torch_dist. Default: path.")
     reference: NonEmptyText = derived("The KL term's weights. Default: the starting weights.")
+
+    @property
+    def shape(self) -> Architecture | None:
+        """The architecture, if it is of a family whose layers vime knows."""
+        return self.architecture if self.architecture and self.architecture.model_type in FAMILIES else None
 
 
 class Data(Section):
@@ -82,7 +102,9 @@ SetName = Annotated[str, matching(r"\w[\w.-]*", "letters, digits, dots, hyphens 
 class Eval(Section):
     data: dict[
         SetName, Annotated[Annotated[Paths, AS_SCALAR] | Annotated[EvalSet, AS_MAP], MAP_OR_SCALAR]
-    ] = required("The sets by name: a path, or a map with path, prompt_key, label_key and reward.")
+    ] = required(
+        "The sets by name: a path, or a map with path, prompt_key, label_key and reward.", min_length=1
+    )
     every: Count = key(5, "Steps between evaluations. The last step is always evaluated.")
     at_start: bool = key(True, "Evaluate the starting weights too, as step 0.")
     samples_per_prompt: Count = key(1, "Responses to each prompt.")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, WithJsonSchema
 
-from vime.spec.models.base import Count, NonEmptyText, Section, expected, key
+from vime.spec.models.base import ANY_CASE, Count, NonEmptyText, Section, expected, key
 from vime.spec.tree import Bare
 
 
@@ -28,17 +28,20 @@ class TensorBoard(Section):
     path: NonEmptyText | None = key(None, "The folder for event files. Default: <output>/tensorboard.")
 
 
+Mode = Annotated[Literal["online", "offline"], ANY_CASE]
+
+
 class WeightsAndBiases(Section):
     project: NonEmptyText = key("vime", "The project.")
     entity: NonEmptyText | None = key(None, "The team. Default: the key's own.")
     group: NonEmptyText | None = key(None, "A group of runs.")
-    mode: Literal["online", "offline"] = key("online", "Offline runs are written to <output>/wandb.")
+    mode: Mode = key("online", "Offline runs are written to <output>/wandb.")
 
 
 class SwanLab(Section):
     project: NonEmptyText = key("vime", "The project.")
     workspace: NonEmptyText | None = key(None, "The organisation. Default: the key's own.")
-    mode: Literal["online", "offline"] = key("online", "Offline runs are written to <output>/swanlab.")
+    mode: Mode = key("online", "Offline runs are written to <output>/swanlab.")
 
 
 class Tracking(Section):

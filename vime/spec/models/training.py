@@ -27,7 +27,9 @@ class Rollout(Section):
     prompts_per_step: Count = key(32, "Prompts in a step.")
     samples_per_prompt: Count = key(8, "Responses to each prompt, which are compared with each other.")
     max_response_tokens: Count = key(2048, "The longest response.")
-    max_context_tokens: Count = derived("The longest prompt and response together. Default: their sum.")
+    max_context_tokens: Count = derived(
+        "The longest prompt and response together. Default: their sum, with eval's response if it is longer."
+    )
     temperature: float = key(1.0, "The sampling temperature. The trainer divides its logits by it too.", ge=0)
     top_p: float = key(1.0, "Nucleus sampling's share of the probability.", gt=0, le=1)
     memory_fraction: float = key(0.6, "The share of a device's memory that vLLM may use.", gt=0, le=1)
@@ -61,8 +63,8 @@ class Parallel(Section):
 
 
 class Offload(Section):
-    optimizer: bool = key(False, "Keep the optimizer's state in host memory.")
-    parameters: bool = key(False, "Keep the parameters in host memory between uses.")
+    optimizer: bool = key(False, "Keep the optimizer's state in host memory; with fsdp, the shards too.")
+    parameters: bool = key(False, "With fsdp, keep the parameters in host memory between uses.")
     reference: bool = key(False, "Keep the reference model in host memory between uses.")
 
 

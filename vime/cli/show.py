@@ -1,0 +1,36 @@
+"""`vime show`."""
+
+import argparse
+import json
+import sys
+
+from vime.cli.common import CommandError, add_overrides
+from vime.cli.findings import print_findings
+from vime.spec.annotated import annotated_yaml
+from vime.spec.findings import SpecError
+from vime.spec.loader import load
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", metavar="SPEC")
+    parser.add_argument("--format", choices=["yaml", "json"], default="yaml")
+    add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """The rules are not run: seeing where a value came from is how their findings get mended."""
+    try:
+        spec = load(args.spec, args.overrides)
+    except SpecError as error:
+        print_findings(error.findings, args.overrides, sys.stderr)
+        raise CommandError("the spec cannot be read, because of the errors above") from None
+    if args.format == "json":
+        text = (
+            json.dumps(spec.job.model_dump(mode="json", exclude_none=True), indent=2, ensure_ascii=False)
+            + "\n"
+        )
+    else:
+        text = annotated_yaml(spec)
+    # A spec is UTF-8, whatever the locale is.
+    sys.stdout.buffer.write(text.encode())
+    return 0

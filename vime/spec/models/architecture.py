@@ -1,0 +1,120 @@
+"""A model's shape, under the names of its config.json."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from vime.spec.findings import nearest
+from vime.spec.models.base import Arguments, Count, NonEmptyText, Section, derived, faulty, key, required
+
+
+class Family(NamedTuple):
+    has_qkv_bias: bool = False
+    has_qk_norm: bool = False
+
+
+# The model types whose layers vime can count.
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(),
+    "qwen2": Family(has_qkv_bias=True),
+    "qwen3": Family(has_qk_norm=True),
+    "qwen3_moe": Family(has_qk_norm=True),
+}
+_OTHER_NAMES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
+_LENGTH_KEYS = ("max_position_embeddings", "rope_scaling")
+
+
+class Architecture(Section):
+    model_config = ConfigDict(extra="ignore", protected_namespaces=())
+
+    model_type: NonEmptyText = required(f"The family. Shapes are checked for {', '.join(FAMILIES)}.")
+    num_hidden_layers: int = required("Transformer layers.", ge=1, le=1024)
+    hidden_size: Count = required("The width of the residual stream.")
+    intermediate_size: Count = required("The width of a dense feed-forward block.")
+    num_attention_heads: Count = required("Query heads.")
+    num_key_value_heads: Count = derived("Key and value heads. Default: num_attention_heads.")
+    head_dim: Count = derived("A head's width. Default: 128 for qwen3, otherwise hidden_size over the heads.")
+    vocab_size: Count = required("Rows of the embedding.")
+    tie_word_embeddings: bool = key(False, "Whether the output layer is the embedding.")
+    attention_bias: bool = key(False, "Whether all four attention projections have a bias.")
+    mlp_bias: bool = key(False, "Whether the feed-forward projections have a bias.")
+    num_experts: int = key(0, "Experts in a sparse layer; 0 for a dense model.", ge=0, le=10**6)
+    num_experts_per_tok: Count | None = key(None, "Experts that each token visits.")
+    moe_intermediate_size: Count | None = key(None, "An expert's width. Default: intermediate_size.")
+    decoder_sparse_step: Count = key(1, "Every this many layers, one has experts.")
+    mlp_only_layers: tuple[Annotated[int, Field(ge=0)], ...] = key((), "Layers that never have experts.")
+    max_position_embeddings: Count | None = key(None, "The longest sequence. Default: not checked.")
+    rope_scaling: Arguments | None = key(None, "How RoPE is stretched over longer sequences.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_our_terms(cls, config: Any) -> Any:
+        """Reads what versions of transformers spell differently, or leave out."""
+        if not isinstance(config, dict):
+            return config
+        config = {_OTHER_NAMES.get(name, name): value for name, value in config.items() if value is not None}
+        absent = [name for name in cls.model_fields if name not in config]
+        for name in [name for name in config if name not in cls.model_fields][:200]:
+            if close := nearest(name, absent, 0.9):
+                raise faulty(f"has the unknown key {name}", f"did you mean {close}?")
+        rope = config.get("rope_parameters")
+        defaults: dict[str, Any] = (
+            {"rope_scaling": rope} if isinstance(rope, dict) and "factor" in rope else {}
+        )
+        try:
+            heads, hidden = int(config["num_attention_heads"]), int(config["hidden_size"])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            return config  # the fields say what is wrong
+        if 0 < heads <= hidden <= 10**9:
+            head_dim = 128 if config.get("model_type") == "qwen3" else hidden // heads
+            defaults |= {"num_key_value_heads": heads, "head_dim": head_dim}
+        elif 0 < hidden < heads:
+            raise faulty(f"has {heads} heads in a hidden_size of {hidden}", "copy both from config.json")
+        return defaults | config
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """From a whole config.json. Raises pydantic's ValidationError if that lacks the usual keys."""
+        names = {*cls.model_fields, *_OTHER_NAMES, "rope_parameters"}
+        return cls.model_validate({name: value for name, value in config.items() if name in names})
+
+    def differences(self, other: "Architecture") -> dict[str, tuple[Any, Any]]:
+        """Our value and theirs, wherever the shapes differ. Lengths are left out: fine-tunes change them."""
+        return {
+            name: (value, getattr(other, name))
+            for name, value in self
+            if name not in _LENGTH_KEYS and value is not None and value != getattr(other, name)
+        }
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def expert_size(self) -> int:
+        return self.moe_intermediate_size or self.intermediate_size
+
+    def count_sparse_layers(self, layers: range | None = None) -> int:
+        if not self.num_experts:
+            return 0
+        layers = range(self.num_hidden_layers) if layers is None else layers
+        step = self.decoder_sparse_step
+        dense = {layer for layer in self.mlp_only_layers if layer in layers and (layer + 1) % step == 0}
+        return layers.stop // step - layers.start // step - len(dense)
+
+    @property
+    def has_dense_layers(self) -> bool:
+        return self.count_sparse_layers() < self.num_hidden_layers
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The longest sequence that vLLM agrees to serve."""
+        rope, positions = self.rope_scaling or {}, self.max_position_embeddings
+        kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
+        if not positions or kind in ("llama3", "longrope", "su") or not isinstance(factor, int | float):
+            return positions
+        original = rope.get("original_max_position_embeddings") if kind == "yarn" else None
+        base = original if isinstance(original, int) and 0 < original <= positions else positions
+        return int(base * factor) if 1 < factor < 10**6 else positions

@@ -1,0 +1,145 @@
+"""How many samples, and how long."""
+
+from math import isqrt
+
+from vime.spec.layout import longest_sample, samples_per_step
+from vime.spec.models import Job
+from vime.spec.rules.base import Problems, either, error, rule, warning
+
+_RESPONSE, _CONTEXT = "rollout.max_response_tokens", "rollout.max_context_tokens"
+_PROMPT, _EVAL_RESPONSE = "data.max_prompt_tokens", "eval.max_response_tokens"
+
+
+@rule("error")
+def job_length(job: Job) -> Problems:
+    """Not exactly one of `train.steps` and `train.epochs` is given.
+
+    One of them says when the job ends.
+
+    Fails: train.steps=200; train.epochs=2
+    Passes: train.steps=null; train.epochs=2
+    """
+    if job.train.steps and job.train.epochs:
+        hint = "keep one; `steps: null` drops a value that a base file gives"
+        yield error("train.epochs", "train.steps and train.epochs are both set", hint)
+    elif not job.train.steps and not job.train.epochs:
+        yield error("train.steps", "nothing says how long to train", "set train.steps or train.epochs")
+
+
+@rule("error")
+def no_learning_signal(job: Job) -> Problems:
+    """A prompt's samples cannot differ.
+
+    GRPO learns from how each sample's reward compares with the others of its prompt. With one sample, or
+    greedy sampling, every advantage is 0. A generate hook may return several samples for one call.
+
+    Fails: rollout.samples_per_prompt=1
+    Passes: rollout.samples_per_prompt=8
+    """
+    if job.rollout.samples_per_prompt == 1 and not job.rollout.generate:
+        message = "one sample a prompt has nothing to be compared with, so nothing is learnt"
+        yield error("rollout.samples_per_prompt", message, "use at least 2; 8 is usual")
+    if job.rollout.temperature == 0:
+        message = "at temperature 0 a prompt's samples are all the same, so nothing is learnt"
+        yield error("rollout.temperature", message, "use about 1.0; eval.temperature may be 0")
+
+
+@rule("error", after=[no_learning_signal])
+def update_size(job: Job) -> Problems:
+    """A step's samples do not make whole updates.
+
+    The remainder would be generated and then dropped, in every step.
+
+    Fails: rollout.prompts_per_step=8; train.samples_per_update=256
+    Passes: rollout.prompts_per_step=8; train.samples_per_update=32
+    """
+    rollout, samples, size = job.rollout, samples_per_step(job), job.train.samples_per_update
+    if samples % size:
+        small = [n for n in range(1, min(isqrt(samples), 10_000) + 1) if samples % n == 0]
+        closest = sorted({*small, *(samples // n for n in small)}, key=lambda n: (abs(n - size), n))[:3]
+        message = (
+            f"a step's {rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} = {samples} samples "
+            f"do not make whole updates of {size}"
+        )
+        hint = f"use {either(sorted(closest))}, or remove the key for one update a step"
+        yield error("train.samples_per_update", message, hint)
+
+
+@rule("warning")
+def endless_warmup(job: Job) -> Problems:
+    """The warm-up is longer than the job.
+
+    The learning rate never reaches `lr`. Warm-up counts steps, not updates.
+
+    Fails: train.steps=200; train.optimizer.warmup_steps=1000
+    Passes: train.steps=200; train.optimizer.warmup_steps=10
+    """
+    steps, warmup = job.train.steps, job.train.optimizer.warmup_steps
+    if steps and warmup > steps:
+        message = f"the warm-up takes {warmup} steps, and the job has {steps}"
+        yield warning("train.optimizer.warmup_steps", message, f"use about {steps // 20}")
+
+
+@rule("error")
+def context_overflow(job: Job) -> Problems:
+    """A prompt and its response do not fit in the context.
+
+    The engine would refuse long prompts or cut their responses short, many steps in. Left out,
+    `max_context_tokens` is large enough.
+
+    Fails: rollout={max_response_tokens: 2048, max_context_tokens: 2048}
+    Passes: rollout={max_response_tokens: 2048, max_context_tokens: 3072}
+    """
+    prompt, context = job.data.max_prompt_tokens, job.rollout.max_context_tokens
+    responses = {_RESPONSE: job.rollout.max_response_tokens}
+    if job.eval:
+        responses[_EVAL_RESPONSE] = job.eval.max_response_tokens
+    for key, response in responses.items():
+        keys = [_CONTEXT, key, _PROMPT] if key == _RESPONSE else [key, _CONTEXT]
+        if response >= context:
+            message = f"a response of {response} tokens leaves no room for a prompt in a context of {context}"
+            yield error(keys, message, f"remove {_CONTEXT}, or raise it above {response}")
+            return
+        if prompt + response > context:
+            message = f"{prompt} prompt + {response} response = {prompt + response} tokens, in a context of {context}"
+            hint = f"raise {_CONTEXT} to {prompt + response}, or lower {_PROMPT} to {context - response}"
+            yield error(keys, message, hint)
+            return
+
+
+@rule("error", after=[context_overflow])
+def beyond_positions(job: Job) -> Problems:
+    """The context is longer than the model's positions.
+
+    vLLM exits at its start, unless the model's RoPE is scaled or its limit is overridden.
+
+    Fails: rollout.max_response_tokens=40960; train.max_tokens_per_device=41984
+    Passes: rollout.max_response_tokens=39936; train.max_tokens_per_device=40960
+    """
+    limit, context = job.model.shape and job.model.shape.max_tokens, job.rollout.max_context_tokens
+    arguments = str(job.rollout.engine_args)
+    is_overridden = "rope" in arguments or "max_position_embeddings" in arguments
+    if not limit or context <= limit or is_overridden or job.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1":
+        return
+    is_eval = job.eval and job.eval.max_response_tokens > job.rollout.max_response_tokens
+    keys = [_CONTEXT, _EVAL_RESPONSE if is_eval else _RESPONSE, _PROMPT]
+    message = f"a context of {context} tokens is longer than the model's {limit} positions"
+    hint = f"keep prompt + response within {limit}; if the model's RoPE is scaled, name its config.json"
+    yield error(keys, message, f"{hint} in model.architecture")
+
+
+@rule("warning", after=[beyond_positions])
+def token_budget(job: Job) -> Problems:
+    """The longest sample is larger than a micro-batch's budget.
+
+    It runs alone and over the budget, so the memory that the budget was chosen for can run out many
+    steps in. Context parallelism multiplies the budget.
+
+    Fails: rollout.max_response_tokens=8192; train.max_tokens_per_device=4096
+    Passes: rollout.max_response_tokens=8192; train.max_tokens_per_device=9216
+    """
+    longest, budget, ranks = longest_sample(job), job.train.max_tokens_per_device, job.train.parallel.context
+    if longest > budget * ranks:
+        message = f"a sample may have {longest} tokens, and a micro-batch holds {budget} x context {ranks}"
+        hint = f"raise train.max_tokens_per_device to {-(-longest // ranks)}, or raise train.parallel.context"
+        yield warning(["train.max_tokens_per_device", _RESPONSE], message, hint)

@@ -1,0 +1,138 @@
+"""Whether the job fits in memory. Only what follows from the parameter count can be an error."""
+
+from vime.spec import memory
+from vime.spec.defaults import with_values
+from vime.spec.memory import gib
+from vime.spec.models import Job
+from vime.spec.rules.base import Problems, error, rule, warning
+from vime.spec.rules.batches import beyond_positions
+from vime.spec.rules.engines import engine_heads, engine_placement
+from vime.spec.rules.settings import argument_name
+from vime.spec.rules.trainer import expert_devices, pipeline_stages, sequence_parallel, trainer_heads
+
+MAX_FRACTION_WITH_GRAPHS = 0.8
+# With these, an engine needs less than is counted here.
+_SAVING_ARGS = {"quantization", "cpu_offload_gb", "kv_cache_dtype", "kv_cache_memory_bytes"}
+_SUGGEST = "`vime plan --suggest` lists layouts that fit"
+
+
+@rule(
+    "error",
+    "warning",
+    after=[expert_devices, trainer_heads, pipeline_stages, sequence_parallel, beyond_positions],
+)
+def trainer_memory(job: Job) -> Problems:
+    """The trainer does not fit on its devices.
+
+    It is an error when weights, gradients and optimizer state alone are too large. It is a warning when
+    the estimate of activations tips it over; that failure comes with the first long batch.
+
+    Fails: model.path=Qwen/Qwen3-32B
+    Passes: model.path=Qwen/Qwen3-32B; train.offload.optimizer=true
+    """
+    shape, capacity = job.model.shape, job.hardware.device_memory
+    if not shape or not capacity or (phase := memory.training(job, shape)).total <= capacity:
+        return
+    savings = {
+        "train.offload.optimizer: true": {"train.offload.optimizer": True},
+        "train.recompute: full": {"train.recompute": "full"},
+    }
+    totals = {
+        text: memory.training(with_values(job, change), shape).total for text, change in savings.items()
+    }
+    hints = [f"{text} brings it to {gib(total)}" for text, total in totals.items() if total <= capacity]
+    hint = "; ".join([*hints, _SUGGEST])
+    if phase.state > capacity:
+        message = (
+            f"the trainer's state alone takes {gib(phase.state)} of a device's {gib(capacity)} ({phase})"
+        )
+        yield error(["train.parallel", "train.devices", "train"], message, hint)
+    else:
+        message = f"the trainer needs about {gib(phase.total)} of a device's {gib(capacity)} ({phase})"
+        keys = ["train.recompute"] * (job.train.recompute != "full")
+        yield warning([*keys, "train.max_tokens_per_device", "train.parallel", "train"], message, hint)
+
+
+@rule("error", "warning", after=[engine_placement, engine_heads, beyond_positions])
+def engine_memory(job: Job) -> Problems:
+    """An engine has no room for its weights and the cache of one full context.
+
+    vLLM keeps within `memory_fraction` of each device, and exits if one sequence would not fit.
+
+    Fails: model.path=Qwen/Qwen3-32B; train.offload.optimizer=true; rollout.devices_per_engine=1
+    Passes: model.path=Qwen/Qwen3-32B; train.offload.optimizer=true; rollout.devices_per_engine=2
+    """
+    shape, capacity, budget = job.model.shape, job.hardware.device_memory, memory.engine_budget(job)
+    if (
+        not shape
+        or not capacity
+        or budget is None
+        or _SAVING_ARGS & set(map(argument_name, job.rollout.engine_args))
+    ):
+        return
+    phase = memory.generating(job, shape)
+    if phase.total <= budget:
+        return
+    message = (
+        f"an engine needs {gib(phase.total)} on each device ({phase}), "
+        f"and memory_fraction {job.rollout.memory_fraction} gives it {gib(budget)}"
+    )
+    hint = f"raise rollout.devices_per_engine; {_SUGGEST}"
+    if (fraction := -(-100 * phase.total // capacity)) <= 90:
+        hint = f"raise rollout.memory_fraction to at least {fraction / 100}, or {hint}"
+    report = error if phase.total - phase.parts["overhead"] > budget else warning
+    yield report(["rollout.devices_per_engine", "rollout.memory_fraction"], message, hint)
+
+
+@rule("error", "warning", after=[trainer_memory, engine_memory])
+def sync_memory(job: Job) -> Problems:
+    """The trainer's weights and a colocated engine's do not fit on a device together.
+
+    The roles take turns, but both hold their weights while the new ones are sent.
+
+    Fails: model.path=Qwen/Qwen3-14B; placement=colocated; cluster.hardware=a2-32g; train.offload.optimizer=true;
+        rollout={devices_per_engine: 1, memory_fraction: 1, max_response_tokens: 128}
+    Passes: model.path=Qwen/Qwen3-14B; placement=colocated; cluster.hardware=a2-32g; train.offload.optimizer=true
+    """
+    shape, capacity = job.model.shape, job.hardware.device_memory
+    if not (shape and capacity and job.is_colocated) or _SAVING_ARGS & set(
+        map(argument_name, job.rollout.engine_args)
+    ):
+        return
+    if (phase := memory.syncing(job, shape)).total > capacity:
+        message = f"sending weights needs {gib(phase.total)} of a device's {gib(capacity)} ({phase})"
+        report = error if phase.state > capacity else warning
+        yield report(["placement"], message, f"raise rollout.devices_per_engine; {_SUGGEST}")
+
+
+@rule("warning", after=[trainer_memory, engine_memory])
+def host_memory(job: Job) -> Problems:
+    """What is kept in host memory is more than `cluster.host_memory`.
+
+    Ray kills a trainer when its node runs out. An offloaded optimizer lives there, and so does a
+    colocated trainer while the engines work.
+
+    Fails: model.path=Qwen/Qwen3-32B; train.offload.optimizer=true; cluster.host_memory=256GiB
+    Passes: model.path=Qwen/Qwen3-32B; train.offload.optimizer=true; cluster.host_memory=1TiB
+    """
+    shape, capacity = job.model.shape, job.cluster.host_memory
+    if shape and capacity and (phase := memory.host(job, shape)).total > capacity:
+        message = f"a trainer's node needs about {gib(phase.total)} of its {gib(capacity)} ({phase})"
+        yield warning("cluster.host_memory", message, "spread the trainer over more nodes, or offload less")
+
+
+@rule("warning")
+def graph_memory(job: Job) -> Problems:
+    """An engine's cache leaves no room for its graphs.
+
+    Captured graphs live outside `memory_fraction`, and above 0.8 an NPU runs out at the start.
+
+    Fails: rollout={eager: false, memory_fraction: 0.92}
+    Passes: rollout={eager: false, memory_fraction: 0.8}
+    """
+    fraction = job.rollout.memory_fraction
+    if job.hardware.is_ascend and not job.rollout.eager and fraction > MAX_FRACTION_WITH_GRAPHS:
+        message = f"memory_fraction {fraction} leaves too little for graphs"
+        yield warning(
+            "rollout.memory_fraction", message, f"use at most {MAX_FRACTION_WITH_GRAPHS}, or eager: true"
+        )

@@ -1,0 +1,118 @@
+"""Whether the engines can be placed, and can load the model."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+
+from vime.spec.layout import first_engine_slot, node_sizes
+from vime.spec.models import Job
+from vime.spec.rules.base import Problems, divisors, error, rule
+from vime.spec.rules.placement import colocated_devices
+from vime.spec.rules.settings import argument_name, backend_setting
+
+_WIDTH = "rollout.devices_per_engine"
+
+
+def _widths(job: Job) -> dict[str, Iterable[int]]:
+    return {_WIDTH: divisors(job.rollout.devices, job.hardware.max_devices_per_node)}
+
+
+@rule("error", after=[backend_setting, colocated_devices])
+def engine_placement(job: Job) -> Problems:
+    """The rollout's devices do not make whole engines, each within one node.
+
+    Devices are handed out in the order of the nodes, to the trainer first unless the roles are colocated.
+
+    Fails: rollout={devices: 2, devices_per_engine: 4}
+    Passes: rollout={devices: 4, devices_per_engine: 2}
+    """
+    devices, width, sizes = job.rollout.devices, job.rollout.devices_per_engine, node_sizes(job)
+    start = first_engine_slot(job)
+    if width > max(sizes):
+        message = f"an engine of {width} devices does not fit in a node of {max(sizes)}"
+        yield error(_WIDTH, message, "an engine stays within one node", _widths(job))
+    elif devices % width:
+        message = f"the rollout's {devices} devices do not make whole engines of {width}"
+        below = devices - devices % width
+        counts = {} if job.is_colocated else {"rollout.devices": [n for n in (below, below + width) if n]}
+        keys = ["rollout.devices", _WIDTH]
+        yield error(keys, message, "make one a multiple of the other", _widths(job) | counts)
+    elif edge := next(
+        (e for e in accumulate(sizes) if start < e < start + devices and (e - start) % width), 0
+    ):
+        first = edge - (edge - start) % width
+        message = (
+            f"an engine would take devices {first} to {first + width - 1}, but a node ends after {edge - 1}"
+        )
+        hint = "choose a width that divides what the trainer leaves of each node"
+        yield error([_WIDTH, "train.devices"], message, hint, _widths(job))
+
+
+@rule("error", after=[backend_setting])
+def engine_heads(job: Job) -> Problems:
+    """The model cannot be split over an engine's devices.
+
+    vLLM splits the query heads and the feed-forward blocks. It splits the key-value heads too, or repeats
+    them if the devices are a multiple of them.
+
+    Fails: model.path=Qwen/Qwen2.5-7B; placement=colocated; rollout.devices_per_engine=8
+    Passes: model.path=Qwen/Qwen2.5-7B; placement=colocated; rollout.devices_per_engine=4
+    """
+    if not (shape := job.model.shape):
+        return
+    width, splits_experts = job.rollout.devices_per_engine, not job.rollout.expert_parallel
+    sizes = {
+        "attention heads": shape.num_attention_heads,
+        "key-value heads": shape.num_key_value_heads if width % shape.num_key_value_heads else 0,
+        "feed-forward columns": shape.intermediate_size if shape.has_dense_layers else 0,
+        "columns in an expert": shape.expert_size if shape.count_sparse_layers() and splits_experts else 0,
+    }
+    for what, size in sizes.items():
+        if size % width:
+            message = f"the model's {size} {what} do not divide over an engine's {width} devices"
+            yield error(_WIDTH, message, "choose a width that divides them", _widths(job))
+
+
+@rule("error", after=[backend_setting])
+def engine_experts(job: Job) -> Problems:
+    """An engine is to spread the experts of a model that has none.
+
+    vLLM exits at its start.
+
+    Fails: rollout.expert_parallel=true
+    Passes: rollout.expert_parallel=false
+    """
+    if job.rollout.expert_parallel and job.model.shape and not job.model.shape.num_experts:
+        yield error("rollout.expert_parallel", "the model has no experts", "remove rollout.expert_parallel")
+
+
+@rule("error")
+def engine_batch(job: Job) -> Problems:
+    """An engine's batch cannot hold what it must.
+
+    A batch needs a token for each of its sequences and, without chunked prefill, room for a whole
+    context. vLLM exits at its start otherwise.
+
+    Fails: rollout.engine_args={enable_chunked_prefill: false, max_num_batched_tokens: 2048}
+    Passes: rollout.engine_args={enable_chunked_prefill: false, max_num_batched_tokens: 4096}
+    """
+    keys = {argument_name(name): f"rollout.engine_args.{name}" for name in job.rollout.engine_args}
+    values = {argument_name(name): value for name, value in job.rollout.engine_args.items()}
+    for name in ("max_num_seqs", "max_num_batched_tokens"):
+        value = values.get(name, 1)
+        # vLLM reads text such as 32k in the second.
+        is_short_form = name != "max_num_seqs" and isinstance(value, str) and value[:1].isdigit()
+        if not is_short_form and (type(value) is not int or value < 1):
+            yield error(keys[name], f"{name} must be a whole number from 1", "give a count, or remove it")
+    tokens, sequences = values.get("max_num_batched_tokens"), values.get("max_num_seqs")
+    if not isinstance(tokens, int):
+        return
+    key, context = keys["max_num_batched_tokens"], job.rollout.max_context_tokens
+    is_whole = (
+        values.get("enable_chunked_prefill") is False or values.get("no_enable_chunked_prefill") is True
+    )
+    if is_whole and tokens < context:
+        message = f"without chunked prefill, a batch of {tokens} tokens cannot hold a context of {context}"
+        yield error(key, message, f"raise it to {context}, or leave chunked prefill on")
+    elif isinstance(sequences, int) and tokens < sequences:
+        message = f"a batch of {tokens} tokens cannot hold {sequences} sequences"
+        yield error(key, message, f"raise it to {sequences}, or lower max_num_seqs")

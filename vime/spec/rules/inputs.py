@@ -1,0 +1,228 @@
+"""The data, the reward, and the paths and image that they are found through."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from vime.spec.layout import node_sizes
+from vime.spec.models import Job
+from vime.spec.models.inputs import CustomReward, is_folder
+from vime.spec.presets import Thinking, find_preset
+from vime.spec.rules.base import Problems, error, rule, warning
+
+MIN_THINKING_TOKENS = 8192
+_MOUNT_MODES = {"ro", "rw", "z", "Z", "shared", "slave", "private", "rshared", "rslave", "rprivate"}
+
+
+def _each(key: str, paths: str | tuple[str, ...]) -> dict[str, str]:
+    return {key: paths} if isinstance(paths, str) else {f"{key}.{at}": path for at, path in enumerate(paths)}
+
+
+def _data_files(job: Job) -> Iterator[tuple[list[str], str]]:
+    yield from (([key], path) for key, path in _each("data.path", job.data.path).items())
+    for name, entry in job.eval.sets.items() if job.eval else ():
+        # A set is written as a map with a path, or as the path alone.
+        for key, path in _each(f"eval.data.{name}.path", entry.path).items():
+            yield [key, key.replace(f"{name}.path", name, 1)], path
+
+
+def _models(job: Job) -> dict[str, str]:
+    """Each once: weights default to the path, and the reference to the weights."""
+    keys = {getattr(job.model, name): f"model.{name}" for name in ("reference", "weights", "path")}
+    return {key: path for path, key in keys.items()}
+
+
+def _node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
+    paths = {"output_root": job.output_root, **_each("python_path", job.python_path)}
+    paths |= {key: path for key, path in _models(job).items() if is_folder(path)}
+    if job.hardware.is_ascend:
+        paths["cluster.cann_path"] = job.cluster.cann_path
+    if job.container and job.container.npu_smi:
+        paths["container.npu_smi"] = job.container.npu_smi
+    if job.tracking.tensorboard and job.tracking.tensorboard.path:
+        paths["tracking.tensorboard.path"] = job.tracking.tensorboard.path
+    yield from (([key], path) for key, path in paths.items())
+    yield from _data_files(job)
+
+
+def _rewards(job: Job) -> dict[str, str | CustomReward]:
+    sets = job.eval.sets if job.eval else {}
+    own = {
+        f"eval.data.{name}.reward": entry.reward for name, entry in sets.items() if entry.reward != job.reward
+    }
+    return {"reward": job.reward, **own}
+
+
+def _thinking(job: Job) -> Thinking | None:
+    """From the path, not the architecture: a distilled model thinks in another's shape."""
+    preset = find_preset(job.model.path)
+    return preset.thinking if preset else None
+
+
+def _is_thinking_off(job: Job) -> bool:
+    template = job.data.chat_template
+    return (
+        isinstance(template, dict) and template.get("enable_thinking") is False and _thinking(job) != "always"
+    )
+
+
+@rule("error")
+def reward_source(job: Job) -> Problems:
+    """A reward's map has not exactly one of `function` and `url`.
+
+    One of them scores the samples.
+
+    Fails: reward={}
+    Passes: reward={function: hooks.score}
+    """
+    for key, reward in _rewards(job).items():
+        if isinstance(reward, CustomReward) and bool(reward.function) == bool(reward.url):
+            message = f"{key} has {'both function and' if reward.url else 'neither function nor'} url"
+            yield error(key, message, "give one: {function: my.module.score} or {url: ...}")
+
+
+@rule("error")
+def reward_needs_thinking(job: Job) -> Problems:
+    """`deepscaler` scores a model that does not think.
+
+    It grades only what follows `</think>`, so every reward would be 0. `math` reads the same boxed answer
+    anywhere in the response.
+
+    Fails: reward=deepscaler; data.chat_template={enable_thinking: false}
+    Passes: reward=math; data.chat_template={enable_thinking: false}
+    """
+    is_taught = (
+        "think" in job.data.prompt_suffix or job.model.weights != job.model.path or job.rollout.generate
+    )
+    for key, reward in _rewards(job).items():
+        if reward == "deepscaler" and _is_thinking_off(job):
+            message = "deepscaler needs </think> in the response, but enable_thinking is false"
+            yield error(key, message, "use math, or turn thinking on in data.chat_template")
+        elif reward == "deepscaler" and _thinking(job) == "never" and not is_taught:
+            message = "deepscaler needs </think> in the response, which this model does not write"
+            yield error(key, message, "use math, or ask for <think> tags in data.prompt_suffix")
+
+
+@rule("warning")
+def short_thinking(job: Job) -> Problems:
+    """A thinking model has too few tokens to reach its answer.
+
+    A response that is cut off scores 0, so most groups are flat and the rest reward haste.
+
+    Fails: data.chat_template=true; rollout.max_response_tokens=256
+    Passes: data.chat_template={enable_thinking: false}; rollout.max_response_tokens=256
+    """
+    thinking, tokens = _thinking(job), job.rollout.max_response_tokens
+    is_on = job.data.chat_template is not False and not _is_thinking_off(job)
+    is_on = is_on and (
+        thinking == "always" or (thinking == "optional" and "/no_think" not in job.data.prompt_suffix)
+    )
+    if is_on and tokens < MIN_THINKING_TOKENS:
+        hint = f"allow at least {MIN_THINKING_TOKENS}"
+        if thinking == "optional":
+            hint += ", or set data.chat_template: {enable_thinking: false}"
+        message = f"this model thinks before it answers, and is cut off after {tokens} tokens"
+        yield warning("rollout.max_response_tokens", message, hint)
+
+
+@rule("error")
+def relative_path(job: Job) -> Problems:
+    """A path would not lead to the same place wherever the job runs.
+
+    A container, Slurm and other nodes have working folders of their own. No shell reads these paths, so
+    `~` is not the home folder. A model that does not start with `/` or a dot is taken for a hub id.
+
+    Fails: data.path=data/train.jsonl
+    Passes: data.path=/data/train.jsonl
+    """
+    where = "in a container" if job.container else "under Slurm" if job.cluster.slurm else None
+    where = where or ("on several nodes" if len(node_sizes(job)) > 1 else None)
+    for keys, path in _node_paths(job):
+        if path == "~" or path.startswith("~/"):
+            yield error(keys, f"the ~ in {path} is not expanded", "write the whole path")
+        elif where and not posixpath.isabs(path):
+            message = f"{keys[0]} is the relative path {path!r}, which means nothing {where}"
+            yield error(keys, message, "give the path on the nodes, starting with /")
+    for key, path in _models(job).items():
+        if not is_folder(path) and not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", path):
+            message = f"{path!r} is neither a folder nor a hub id"
+            yield error(key, message, "start a folder with / or ./; a hub id looks like Qwen/Qwen3-4B")
+
+
+@rule("error")
+def data_format(job: Job) -> Problems:
+    """A data file is neither JSON Lines nor Parquet.
+
+    The name's ending decides how a file is read. Folders and patterns are not expanded: list the files.
+
+    Fails: data.path=/data/train.csv
+    Passes: data.path=[/data/a.jsonl, /data/b.parquet]
+    """
+    for keys, path in _data_files(job):
+        name = re.sub(r"@\[-?\d*:-?\d*\]$", "", path) if job.runtime == "upstream" else path
+        if not name.lower().endswith((".jsonl", ".parquet")):
+            yield error(
+                keys, f"{path} does not end in .jsonl or .parquet", "name such a file, or a list of them"
+            )
+
+
+@rule("error")
+def path_syntax(job: Job) -> Problems:
+    """A mount or a `python_path` entry would be split in the wrong place.
+
+    Both are divided at colons. A mount is PATH, HOST:INSIDE or HOST:INSIDE:ro, with absolute paths; Docker
+    would take a relative one for the name of a new, empty volume.
+
+    Fails: container.mounts=["cache:/cache"]
+    Passes: container.mounts=["/srv/cache:/cache:ro"]
+    """
+    for key, path in _each("python_path", job.python_path).items():
+        if ":" in path:
+            yield error(key, f"PYTHONPATH would split {path!r} at its colon", "list each folder as an item")
+    targets: dict[str, str] = {}
+    for key, mount in _each("container.mounts", job.container.mounts if job.container else ()).items():
+        parts = mount.split(":")
+        modes = set(parts[2].split(",")) if len(parts) == 3 else set()
+        if len(parts) > 3 or not all(map(posixpath.isabs, parts[:2])) or not modes <= _MOUNT_MODES:
+            yield error(key, f"{mount!r} is not a mount", "write /path, /host:/inside or /host:/inside:ro")
+        elif (inside := posixpath.normpath(parts[:2][-1])) == "/":
+            yield error(key, "nothing can be mounted over the container's root", "mount the folders below it")
+        elif targets.setdefault(inside, mount) != mount:
+            yield error(key, f"{targets[inside]} and {mount} both mount {inside}", "keep one")
+
+
+@rule("warning")
+def image_tag(job: Job) -> Problems:
+    """The image is not pinned, or is built for another generation of NPU.
+
+    With a moving tag, nodes that pulled on different days run different code. An image's kernels serve
+    A2 or A3, not both.
+
+    Fails: container.image=vime:latest
+    Passes: container.image=vime:0.1.0-a2
+    """
+    if not job.container:
+        return
+    image, ours = job.container.image, job.hardware.image_suffix
+    words = set(re.split(r"[-_.]", image.partition("@")[0].rpartition("/")[2].partition(":")[2].lower()))
+    generations = words & {"a2", "a3", "cpu"}
+    if "@" not in image and words & {"", "latest", "main", "nightly"}:
+        yield warning("container.image", f"the tag of {image} moves", "pin a version, or an @sha256 digest")
+    elif generations and ours not in generations and job.hardware.is_ascend:
+        message = f"{image} looks built for {min(generations)}, but the hardware is {job.cluster.hardware}"
+        yield warning("container.image", message, f"use an image for {ours}")
+
+
+@rule("warning")
+def no_checkpoint(job: Job) -> Problems:
+    """A job that may be interrupted saves nothing on the way.
+
+    A crash or a restart begins again at the first step. Short jobs on `cpu` are left alone.
+
+    Fails: checkpoint=false
+    Passes: checkpoint={every: 50}
+    """
+    if not job.checkpoint and (job.hardware.is_ascend or job.restarts):
+        yield warning(
+            "checkpoint", "without checkpoints, a crash loses all the work", "remove `checkpoint: false`"
+        )

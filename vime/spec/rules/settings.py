@@ -1,0 +1,190 @@
+"""A setting is honoured or refused, never ignored."""
+
+from collections.abc import Iterator
+
+from vime.spec.findings import nearest
+from vime.spec.models import Job
+from vime.spec.models.architecture import FAMILIES, Architecture
+from vime.spec.models.base import Section
+from vime.spec.presets import PRESETS, preset_name
+from vime.spec.rules.base import Problems, either, error, rule, warning
+
+DERIVED_ENGINE_ARGS = {
+    **dict.fromkeys(("model", "tokenizer", "served_model_name"), "model.path"),
+    **dict.fromkeys(("host", "port", "uds"), "cluster"),
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size"), "rollout.devices_per_engine"),
+    **dict.fromkeys(("data_parallel_size", "nnodes"), "rollout.devices"),
+    **dict.fromkeys(("enable_sleep_mode", "weight_transfer_config"), "placement"),
+    "prefill_context_parallel_size": "rollout.devices_per_engine",
+    "dtype": "model.dtype",
+    "seed": "seed",
+    "max_model_len": "rollout.max_context_tokens",
+    "gpu_memory_utilization": "rollout.memory_fraction",
+    "enable_expert_parallel": "rollout.expert_parallel",
+    "enforce_eager": "rollout.eager",
+    **dict.fromkeys(("logprobs_mode", "generation_config", "middleware", "api_key", "config")),
+    **dict.fromkeys(("worker_cls", "worker_extension_cls", "grpc", "headless")),
+}
+_MEGATRON_SHAPE = (
+    *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"),
+    *("kv_channels", "num_moe_experts", "moe_ffn_hidden_size", "moe_router_topk", "vocab_size"),
+)
+DERIVED_BACKEND_ARGS: dict[str, dict[str, str | None]] = {
+    "megatron": {
+        "tensor_model_parallel_size": "train.parallel.tensor",
+        "pipeline_model_parallel_size": "train.parallel.pipeline",
+        "context_parallel_size": "train.parallel.context",
+        "expert_model_parallel_size": "train.parallel.expert",
+        "expert_tensor_parallel_size": "train.parallel.expert_tensor",
+        "sequence_parallel": "train.parallel.sequence",
+        "num_layers_in_first_pipeline_stage": "train.parallel.first_stage_layers",
+        "num_layers_in_last_pipeline_stage": "train.parallel.last_stage_layers",
+        "virtual_pipeline_model_parallel_size": "train.parallel",
+        "calculate_per_token_loss": "algorithm.loss_average",
+        "variable_seq_lengths": None,
+        **dict.fromkeys(
+            ("recompute_granularity", "recompute_method", "recompute_num_layers"), "train.recompute"
+        ),
+        **dict.fromkeys(("bf16", "fp16", "params_dtype", "pipeline_dtype"), "model.dtype"),
+        **dict.fromkeys(_MEGATRON_SHAPE, "model.path"),
+    },
+    "fsdp": {
+        **dict.fromkeys(("dtype", "torch_dtype"), "model.dtype"),
+        **dict.fromkeys(("attn_implementation", "_attn_implementation", "use_cache")),
+        "gradient_checkpointing": "train.recompute",
+        **dict.fromkeys(
+            set(Architecture.model_fields) - {"max_position_embeddings", "rope_scaling"}, "model.path"
+        ),
+    },
+}
+
+
+def argument_name(written: str) -> str:
+    return written.lstrip("-").replace("-", "_")
+
+
+def _changed_keys(section: Section, *names: str) -> Iterator[str]:
+    return (name for name in names if getattr(section, name) != type(section).model_fields[name].default)
+
+
+@rule("error")
+def backend_setting(job: Job) -> Problems:
+    """The chosen backend or hardware cannot honour a setting.
+
+    The `transformers` engine runs on `cpu`, on one device, with no argument but `max_num_seqs`. `fsdp`
+    splits sequences and nothing else, and recomputes everything or nothing. `megatron` keeps its
+    parameters on the device.
+
+    Fails: train.backend=fsdp; train.parallel.tensor=4
+    Passes: train.backend=fsdp; train.parallel.tensor=1
+    """
+    if job.rollout.backend == "transformers":
+        yield from _transformers_settings(job)
+    train = job.train
+    if train.backend == "fsdp":
+        names = ("tensor", "pipeline", "expert", "expert_tensor", "first_stage_layers", "last_stage_layers")
+        unusable = [*_changed_keys(train.parallel, *names)] or ["sequence"] * bool(train.parallel.sequence)
+        if unusable:
+            keys = [*(f"train.parallel.{name}" for name in unusable), "train.backend"]
+            message = f"fsdp cannot honour train.parallel.{either(unusable)}"
+            yield error(
+                keys, message, "keep only `context` in train.parallel, or use train.backend: megatron"
+            )
+        if train.recompute == "selective":
+            yield error("train.recompute", "fsdp has no selective recomputation", "use full or none")
+        return
+    if train.offload.parameters:
+        message = "megatron cannot keep its parameters on the host"
+        yield error("train.offload.parameters", message, "offload the optimizer, or use train.backend: fsdp")
+    if train.offload.optimizer and not job.hardware.is_ascend and job.model.dtype != "bfloat16":
+        message = "on cpu, megatron offloads its optimizer only in bfloat16"
+        yield error("train.offload.optimizer", message, "remove it, or set model.dtype: bfloat16")
+
+
+def _transformers_settings(job: Job) -> Problems:
+    rollout = job.rollout
+    if job.hardware.is_ascend:
+        yield error("rollout.backend", "the transformers engine runs only on cpu", "use vllm")
+        return
+    hint = "remove it, or use rollout.backend: vllm"
+    for name in _changed_keys(rollout, "devices_per_engine", "memory_fraction", "expert_parallel", "eager"):
+        yield error(f"rollout.{name}", f"the transformers engine cannot honour rollout.{name}", hint)
+    for name in rollout.engine_args:
+        if name != "max_num_seqs":
+            message = f"the transformers engine takes only max_num_seqs, not {name}"
+            yield error(f"rollout.engine_args.{name}", message, hint)
+
+
+@rule("error")
+def derived_argument(job: Job) -> Problems:
+    """`engine_args` or `backend_args` repeats something that vime derives.
+
+    The layout, the rules and the weight sync rely on vime's value. Change the key that it comes from.
+
+    Fails: rollout.engine_args.tensor_parallel_size=2
+    Passes: rollout.devices_per_engine=2
+    """
+    for section, arguments, table in (
+        ("rollout.engine_args", job.rollout.engine_args, DERIVED_ENGINE_ARGS),
+        ("train.backend_args", job.train.backend_args, DERIVED_BACKEND_ARGS[job.train.backend]),
+    ):
+        spellings: dict[str, str] = {}
+        for written in arguments:
+            name = argument_name(written).removeprefix("no_")
+            if name in table:
+                hint = (
+                    f"remove it, and set {table[name]}"
+                    if table[name]
+                    else "remove it; the runtime relies on it"
+                )
+                yield error(f"{section}.{written}", f"vime derives {name}", hint)
+            elif (first := spellings.setdefault(name, written)) != written:
+                yield error(f"{section}.{written}", f"{first} and {written} are one argument", "keep one")
+
+
+@rule("error", "warning")
+def unused_setting(job: Job) -> Problems:
+    """A setting would have no effect.
+
+    It belongs to a feature that this job does not turn on. Turn that on, or remove the setting.
+
+    Fails: model.reference=/models/Qwen3-4B-Base
+    Passes: model.reference=/models/Qwen3-4B-Base; algorithm.kl_loss_coef=0.001
+    """
+    if job.upstream.args and job.runtime != "upstream":
+        message = "upstream.args are flags for train.py, which this job does not run"
+        yield error("upstream.args", message, "remove them, or set runtime: upstream")
+    if job.rollout.generate_args and not job.rollout.generate and not getattr(job.reward, "function", None):
+        message = "no function would read rollout.generate_args"
+        yield error("rollout.generate_args", message, "set rollout.generate, or remove them")
+    if not job.algorithm.kl_loss_coef:
+        message, hint = "no reference model is loaded while kl_loss_coef is 0", "raise algorithm.kl_loss_coef"
+        if job.model.reference != job.model.weights:
+            yield warning("model.reference", message, f"{hint}, or remove model.reference")
+        if job.train.offload.reference:
+            yield warning("train.offload.reference", message, f"{hint}, or remove the offload")
+    if not job.hardware.is_ascend:
+        if any(_changed_keys(job.cluster, "cann_path")):
+            yield warning("cluster.cann_path", "CANN is not used on cpu", "remove cluster.cann_path")
+        if job.container and job.container.npu_smi:
+            yield warning("container.npu_smi", "npu-smi is not used on cpu", "remove container.npu_smi")
+
+
+@rule("warning")
+def unknown_architecture(job: Job) -> Problems:
+    """The model's shape is not known, so the rules on shapes and memory are skipped.
+
+    Name a preset or the model's config.json in `model.architecture`. Without one, only a path whose last
+    part is exactly a preset's name is recognised.
+
+    Fails: model.path=/models/ours
+    Passes: model.path=/models/ours; model.architecture=qwen3-4b
+    """
+    model = job.model
+    if model.architecture and not model.shape:
+        message = f"layouts and memory are not checked for a {model.architecture.model_type} model"
+        yield warning("model.architecture", message, f"they are for {', '.join(FAMILIES)}")
+    elif not model.architecture and job.hardware.is_ascend:
+        close = nearest(preset_name(model.path), PRESETS)
+        hint = f"set model.architecture to its config.json, or to a preset such as {close or 'qwen3-8b'}"
+        yield warning("model.path", "this names no preset, so layouts and memory are not checked", hint)

@@ -1,0 +1,218 @@
+"""`env` and `secrets`."""
+
+import re
+from itertools import islice
+
+from vime.spec.environment import (
+    CLEARED_VARIABLES,
+    RUN_TIME_VARIABLES,
+    address_variables,
+    interface_variables,
+)
+from vime.spec.findings import nearest
+from vime.spec.models import Job
+from vime.spec.rules.base import Problems, error, rule, warning
+
+SECRET_NAME = r"(?:\w*_)?(?:API_?KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|TOKEN|SECRET|PASSWORD|PASSWD)"
+URL_PASSWORD = r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+
+_FROM_THE_SPEC = {
+    "ASCEND_RT_VISIBLE_DEVICES": "cluster.devices",
+    "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "cluster.devices",
+    "HCCL_HOST_SOCKET_PORT_RANGE": "cluster.ports.hccl_host",
+    "HCCL_NPU_SOCKET_PORT_RANGE": "cluster.ports.hccl_npu",
+    "HCCL_IF_BASE_PORT": "cluster.ports.hccl_host",
+}
+_SHELL_NAMES = re.compile(
+    r"_|BASH(_\w+|OPTS|PID)?|COMP_\w+|IFS|E?UID|PPID|GROUPS|S?RANDOM|SECONDS|LINENO|SHELLOPTS|SHLVL|(OLD)?PWD"
+    r"|PS[0-4]|OPT(ARG|ERR|IND)|EPOCH(REALTIME|SECONDS)|FUNC(NAME|NEST)|PIPESTATUS|DIRSTACK|HISTCMD|CDPATH"
+    r"|GLOBIGNORE|EXECIGNORE|POSIXLY_CORRECT|TMOUT|job_dir|docker_args"
+)
+_NEVER_READ = {
+    *("HYDRA_FULL_ERROR", "ATB_LLM_LCOC_ENABLE", "RAY_DISABLE_SIGINT_OVERRIDE", "SLIME_SCRIPT_TRAIN_BACKEND"),
+    *("RAY_DEBUG_POST_MORTEM_DISABLED", "RAY_PORT", "RAY_DASHBOARD_PORT", "RAY_AGENT_PORT"),
+}
+_KNOWN = {
+    *_FROM_THE_SPEC,
+    *("PYTHONUNBUFFERED", "PYTHONPATH", "PYTHONHASHSEED", "LD_LIBRARY_PATH", "OMP_NUM_THREADS"),
+    *(
+        "HCCL_CONNECT_TIMEOUT",
+        "HCCL_EXEC_TIMEOUT",
+        "HCCL_DETERMINISTIC",
+        "HCCL_BUFFSIZE",
+        "HCCL_SOCKET_IFNAME",
+    ),
+    *("HCCL_OP_EXPANSION_MODE", "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "TASK_QUEUE_ENABLE"),
+    *("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "ASCEND_LAUNCH_BLOCKING", "ASCEND_GLOBAL_LOG_LEVEL"),
+    *("ASCEND_COREDUMP_SIGNAL", "ASCEND_VISIBLE_DEVICES", "ATB_MATMUL_SHUFFLE_K_ENABLE", "DISABLE_L2_CACHE"),
+    *("CUDA_DEVICE_MAX_CONNECTIONS", "VLLM_ASCEND_ENABLE_NZ", "VLLM_USE_AOT_COMPILE", "VLLM_LOGGING_LEVEL"),
+    *(
+        "RAY_DEDUP_LOGS",
+        "TRANSFORMERS_VERBOSITY",
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS",
+        "TOKENIZERS_PARALLELISM",
+    ),
+    *("HF_HUB_OFFLINE", "HF_ENDPOINT", "WANDB_API_KEY", "SWANLAB_API_KEY", "VLLM_LOGGING_COLOR"),
+}
+
+
+def _named(job: Job) -> list[tuple[str, str]]:
+    """Every variable's key and name."""
+    secrets = [(f"secrets.{index}", name) for index, name in enumerate(job.secrets)]
+    return [(f"env.{name}", name) for name in job.env] + secrets
+
+
+@rule("error")
+def reserved_variable(job: Job) -> Problems:
+    """A variable is one that vime derives, or that steers bash.
+
+    Devices, ports, addresses and interfaces differ from node to node and follow from `cluster`, while
+    `env` is the same everywhere. vime's other variables, such as HCCL_CONNECT_TIMEOUT, may be replaced.
+
+    Fails: env.ASCEND_RT_VISIBLE_DEVICES="0,1"
+    Passes: env.HCCL_CONNECT_TIMEOUT=3600
+    """
+    sources = _FROM_THE_SPEC | dict.fromkeys(
+        [*address_variables(job), *interface_variables(job)], "cluster.nodes"
+    )
+    for key, name in _named(job):
+        if name == "RAY_AUTH_TOKEN":
+            if key.startswith("env"):
+                yield error(key, "Ray's token does not belong in a spec", "export it in the launching shell")
+        elif name in sources:
+            yield error(
+                key, f"vime derives {name} from {sources[name]}", f"remove it, and set {sources[name]}"
+            )
+        elif name in CLEARED_VARIABLES or name in RUN_TIME_VARIABLES:
+            yield error(key, f"vime decides {name} as the job starts", "remove it")
+        elif _SHELL_NAMES.fullmatch(name):
+            yield error(key, f"{name} would change how the launch scripts run", "choose another name")
+
+
+@rule("error")
+def variable_value(job: Job) -> Problems:
+    """A variable has a value that this job cannot run with.
+
+    Sleep mode needs expandable segments off. Weights in the NZ format cannot be updated. Blocking
+    launches rule out graphs. Megatron asks for one connection with tensor or context parallelism. HCCL
+    takes a connect timeout from 120 to 7200 seconds.
+
+    Fails: placement=colocated; env.PYTORCH_NPU_ALLOC_CONF=expandable_segments:True
+    Passes: placement=decoupled; env.PYTORCH_NPU_ALLOC_CONF=expandable_segments:True
+    """
+    if not job.hardware.is_ascend:
+        return
+    env, parallel = job.env, job.train.parallel
+    timeout = env.get("HCCL_CONNECT_TIMEOUT", "120")
+    is_split = job.train.backend == "megatron" and parallel.tensor * parallel.context > 1
+    faults = {
+        "PYTORCH_NPU_ALLOC_CONF": (
+            job.is_colocated
+            and "expandable_segments:True" in env.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", ""),
+            "a colocated engine cannot sleep with expandable segments on",
+        ),
+        "VLLM_ASCEND_ENABLE_NZ": (
+            env.get("VLLM_ASCEND_ENABLE_NZ", "0") != "0",
+            "it must be 0, since weights in the NZ format cannot be updated",
+        ),
+        "ASCEND_LAUNCH_BLOCKING": (
+            env.get("ASCEND_LAUNCH_BLOCKING") == "1" and not job.rollout.eager,
+            "vLLM refuses blocking launches unless rollout.eager is true",
+        ),
+        "CUDA_DEVICE_MAX_CONNECTIONS": (
+            env.get("CUDA_DEVICE_MAX_CONNECTIONS", "1") != "1" and is_split,
+            "Megatron needs 1 with tensor or context parallelism",
+        ),
+        "HCCL_CONNECT_TIMEOUT": (
+            not (re.fullmatch(r"[0-9]{1,9}", timeout) and 120 <= int(timeout) <= 7200),
+            "HCCL takes whole seconds from 120 to 7200",
+        ),
+        "HCCL_DETERMINISTIC": (
+            env.get("HCCL_DETERMINISTIC", "false").lower() not in ("true", "false", "strict"),
+            "HCCL takes true, false or strict",
+        ),
+    }
+    for name, (is_wrong, cause) in faults.items():
+        if is_wrong:
+            yield error(
+                f"env.{name}", f"{name} is {env[name][:60]!r}: {cause}", "remove it; the default works"
+            )
+
+
+@rule("error", "warning")
+def exposed_secret(job: Job) -> Problems:
+    """A credential is written in the spec.
+
+    It would be committed, and copied into the generated scripts. Names under `secrets` are read from the
+    launching shell instead. Lint's own output hides such values.
+
+    Fails: env.WANDB_API_KEY=not-a-real-key
+    Passes: secrets=[WANDB_API_KEY]
+    """
+    secrets = set(job.secrets)
+    for name, value in job.env.items():
+        hint = f"remove it, list it under `secrets`, and export {name} where the job is launched"
+        if name in secrets:
+            yield error(f"env.{name}", f"{name} is in both env and secrets", "remove it from env")
+        elif re.search(URL_PASSWORD, value) or (value and re.fullmatch(SECRET_NAME, name, re.IGNORECASE)):
+            yield warning(f"env.{name}", f"{name} looks like a credential", hint)
+    if re.search(URL_PASSWORD, getattr(job.reward, "url", None) or ""):
+        hint = "call the service from a reward function that reads a name under `secrets`"
+        yield warning("reward.url", "the reward's URL holds a password", hint)
+
+
+@rule("warning")
+def unread_variable(job: Job) -> Problems:
+    """A variable looks misspelt, or is known to have no reader.
+
+    Nothing complains about a variable that it does not know.
+
+    Fails: env.PYTHONBUFFERED=16
+    Passes: env.PYTHONUNBUFFERED=1
+    """
+    for key, name in islice(_named(job), 500):
+        if name in _NEVER_READ:
+            yield warning(key, f"nothing in this job reads {name}", "remove it")
+        elif name not in _KNOWN and (close := nearest(name.upper(), _KNOWN, 0.9)):
+            yield warning(key, f"{name} is not a known variable", f"did you mean {close}?")
+
+
+@rule("warning")
+def replaced_search_path(job: Job) -> Problems:
+    """`env` replaces a search path.
+
+    Values are not interpolated, so `$PATH` stays those five characters, and what the image and CANN had
+    put there is lost.
+
+    Fails: env.PYTHONPATH=/ops/hooks
+    Passes: python_path=[/ops/hooks]
+    """
+    for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH"):
+        if name in job.env:
+            hint = (
+                "list the folders under python_path"
+                if name == "PYTHONPATH"
+                else "set it in the image or shell"
+            )
+            yield warning(f"env.{name}", f"this replaces the whole of {name}, and `$` is not expanded", hint)
+
+
+@rule("warning")
+def proxied_nodes(job: Job) -> Problems:
+    """`env` sets a proxy, and a `no_proxy` that leaves out a node.
+
+    Requests between nodes would go to the proxy, which answers 503. Python ignores ranges such as
+    10.0.0.0/8 there, so each address must be listed.
+
+    Fails: env={http_proxy: "http://192.0.2.9:3128", no_proxy: localhost}
+    Passes: env={http_proxy: "http://192.0.2.9:3128", no_proxy: "localhost,127.0.0.1"}
+    """
+    if not any(value for name, value in job.env.items() if name.lower() in ("http_proxy", "all_proxy")):
+        return
+    for name in ("no_proxy", "NO_PROXY"):
+        listed = set(job.env.get(name, "*").replace(" ", "").split(","))
+        missing = [node.address for node in job.cluster.nodes or () if node.address not in listed]
+        if missing and "*" not in listed:
+            yield warning(
+                f"env.{name}", f"{name} leaves out the node at {missing[0]}", "list every node's address"
+            )
