@@ -13,6 +13,10 @@ from vime.cli.common import CommandError
 COMMANDS = {
     "lint": "report every mistake in specs",
     "show": "print a spec with every default filled in",
+    "plan": "show who runs on which device, with memory, ports and batches",
+    "init": "print a spec to start from",
+    "schema": "print the spec's JSON Schema, for editors",
+    "explain": "print a rule's page",
     "compile": "lint specs, then write their launch scripts",
     "run": "compile a one-node job and start it on this machine",
     "supervisor": "used by the generated scripts: start or stop one node of a compiled job",
