@@ -23,6 +23,9 @@ class Output:
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
 
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
     @property
     def model(self) -> Path:
         return self.root / "model"

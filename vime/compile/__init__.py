@@ -1,0 +1,1 @@
+"""A checked job as the files that launch it."""

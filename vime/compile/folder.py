@@ -1,0 +1,118 @@
+"""A job's folder on disk. It is replaced whole or not at all, and nobody else's file is lost."""
+
+import ctypes
+import difflib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+MANIFEST = ".vime-manifest.json"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class Folder:
+    def __init__(self, path: Path, files: Mapping[str, str]) -> None:
+        self.path = path
+        self.wanted = {name: text.encode() for name, text in sorted(files.items())}
+        hashes = {name: _hash(content) for name, content in self.wanted.items()}
+        self.wanted[MANIFEST] = (json.dumps({"sha256": hashes}, indent=2) + "\n").encode()
+        self.recorded = _recorded_hashes(path)
+        names = sorted({*self.wanted, *self.recorded})
+        self.present = {name: (path / name).read_bytes() for name in names if (path / name).is_file()}
+
+    def hand_edits(self) -> list[str]:
+        """Files that a write would lose: edited since vime wrote them, or never written by vime."""
+        return [
+            str(self.path / name)
+            for name, content in self.present.items()
+            if name != MANIFEST
+            and content != self.wanted.get(name)
+            and _hash(content) != self.recorded.get(name)
+        ]
+
+    def drift(self) -> str:
+        """A diff from what is on disk to what should be. Empty if there is none."""
+        changed = [
+            n for n in sorted({*self.wanted, *self.present}) if self.present.get(n) != self.wanted.get(n)
+        ]
+        diffs = [self._diff(name) for name in changed if name != MANIFEST or len(changed) == 1]
+        scripts = [self.path / name for name in self.present if _is_script(name)]
+        return "".join(
+            diffs + [f"{path} is not executable\n" for path in scripts if not path.stat().st_mode & 0o100]
+        )
+
+    def _diff(self, name: str) -> str:
+        old, new = (
+            side.get(name, b"").decode(errors="replace").splitlines(True)
+            for side in (self.present, self.wanted)
+        )
+        lines = difflib.unified_diff(old, new, str(self.path / name), f"{self.path / name} (compiled)")
+        return "".join(line if line.endswith("\n") else f"{line}\n" for line in lines)
+
+    def write(self) -> None:
+        target = self.path.resolve()
+        staged = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            if target.exists():
+                shutil.copytree(target, staged, symlinks=True, copy_function=_link_or_copy)
+            for name in self.present:
+                (staged / name).unlink()
+            for name, content in self.wanted.items():
+                (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                mode = 0o777 if _is_script(name) else 0o666  # less the umask
+                with open(os.open(staged / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                    file.write(content)
+            for folder in {(staged / name).parent for name in self.present}:
+                if not any(folder.iterdir()):
+                    folder.rmdir()
+            _swap(staged, target)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+
+def _is_script(name: str) -> bool:
+    return name.endswith((".sh", ".sbatch"))
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _recorded_hashes(path: Path) -> dict[str, str]:
+    """A manifest may have come through a bad merge, so it can name nothing outside its folder."""
+    try:
+        hashes = dict(json.loads((path / MANIFEST).read_bytes())["sha256"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    inside = path.resolve()
+    return {
+        name: value for name, value in hashes.items() if (path / name).parent.resolve().is_relative_to(inside)
+    }
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _swap(staged: Path, target: Path) -> None:
+    """Puts `staged` at `target`, and what was there at `staged`."""
+    if not target.exists():
+        staged.rename(target)
+        return
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange and exchange(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+        return
+    # Where that is not to be had, as on NFS and macOS, there is an instant with no folder, but never a mixed one.
+    old = target.rename(staged.with_name(f"{staged.name}.old"))
+    try:
+        staged.rename(target)
+    except OSError:
+        old.rename(target)
+        raise
+    old.rename(staged)

@@ -1,0 +1,30 @@
+"""The values in a node's launch.sh."""
+
+import json
+from typing import Any
+
+from vime.spec import environment
+from vime.spec.job_file import JobFile
+from vime.spec.layout import NodeLayout, node_resource
+
+
+def launch_context(compiled: JobFile, node: NodeLayout) -> dict[str, Any]:
+    job = compiled.job
+    shared = environment.shared_variables(job, compiled.layout.ports)
+    resources = {job.hardware.resource: len(node.devices), node_resource(node.name): 1}
+    return {
+        "variables": [v for v in [*shared, *environment.node_variables(job, node)] if v.name not in job.env],
+        "address_variables": environment.address_variables(job),
+        "interface_variables": environment.interface_variables(job),
+        "cleared_variables": environment.CLEARED_VARIABLES,
+        "interface": node.interface or ("lo" if (node.address or "").startswith("127.") else None),
+        "resources": json.dumps(resources),
+    }
+
+
+def runtime_env(compiled: JobFile) -> dict[str, Any]:
+    """Ray expands `$X` in these values on each node. A value of the spec's with a `$` comes from launch.sh alone."""
+    shared = {v.name: v.value for v in environment.shared_variables(compiled.job, compiled.layout.ports)}
+    literal = {name: value for name, value in (shared | compiled.job.env).items() if "$" not in value}
+    # Ray itself runs with a private home, and the job gets the user's back.
+    return {"env_vars": literal | {"HOME": "${VIME_USER_HOME}"}}

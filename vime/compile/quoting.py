@@ -1,0 +1,36 @@
+"""A user's text as text, in each language that the output is written in."""
+
+import json
+import re
+
+# Commas are safe too, but in an array shellcheck takes them for separators.
+_PLAIN = re.compile(r"[\w@%+=:./-]+", re.ASCII)
+# What single quotes cannot hold, what an editor might mangle, and what shellcheck takes for a mistake in them.
+_NEEDS_ESCAPES = re.compile(r"""['"`$\\~\u2018\u2019\u201c\u201d\u2033\u2036]""")
+_ESCAPES = {"'": r"\'", "\\": r"\\", "\n": r"\n", "\t": r"\t"}
+
+
+def shell(value: object) -> str:
+    """One word for bash, on one line, in which nothing is expanded."""
+    text = str(value)
+    if _PLAIN.fullmatch(text):
+        return text
+    if text.isprintable() and not _NEEDS_ESCAPES.search(text):
+        return f"'{text}'"
+    return f"$'{''.join(map(_escape, text))}'"
+
+
+def _escape(character: str) -> str:
+    if character in _ESCAPES:
+        return _ESCAPES[character]
+    if character.isprintable() and (character.isascii() or not _NEEDS_ESCAPES.match(character)):
+        return character
+    # Bytes, since bash's \u depends on the locale.
+    return "".join(f"\\x{byte:02x}" for byte in character.encode(errors="surrogateescape"))
+
+
+def code(value: object) -> str:
+    """A Markdown code span."""
+    text = str(value) if str(value).isprintable() else json.dumps(str(value), ensure_ascii=False)
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -1,0 +1,41 @@
+"""The values in the job's README."""
+
+from collections import defaultdict
+from typing import Any
+
+from vime.spec.job_file import JobFile
+
+
+def runbook_context(compiled: JobFile) -> dict[str, Any]:
+    layout, ports = compiled.layout, compiled.layout.ports
+    training, generating = defaultdict(list), defaultdict(list)
+    for slot in layout.trainer:
+        training[slot.node].append(slot.device)
+    for engine in layout.engines:
+        generating[engine.node].append(_span(engine.devices))
+    port_rows = [
+        (ports.ray, "head", "Ray"),
+        (ports.supervisor, "head", "the supervisors' heartbeat and verdict"),
+        (f"{ports.ray_client}-{ports.dashboard_metrics}", "head", "Ray's client server and metrics"),
+        (f"{ports.trainer}-{ports.weight_sync}", "head", "where the trainer's ranks and the engines meet"),
+        (f"{ports.node_manager}-{ports.node_metrics}", "all", "Ray's managers and agents"),
+        (ports.engines, "all", "engines"),
+        (ports.ray_workers, "all", "Ray's workers"),
+    ]
+    if compiled.job.hardware.is_ascend:
+        port_rows += [
+            (ports.hccl_host, "all", "HCCL, on the host"),
+            (ports.hccl_npu, "all", "HCCL, on the devices"),
+        ]
+    return {
+        "node_rows": [
+            (node, _span(training[node.name]) or "-", ", ".join(generating[node.name]) or "-")
+            for node in layout.nodes
+        ],
+        "port_rows": port_rows,
+    }
+
+
+def _span(devices: list[int] | tuple[int, ...]) -> str:
+    is_a_run = len(devices) > 1 and devices[-1] - devices[0] == len(devices) - 1
+    return f"{devices[0]}-{devices[-1]}" if is_a_run else "+".join(map(str, devices))

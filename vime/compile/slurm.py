@@ -1,0 +1,27 @@
+"""The values in job.sbatch."""
+
+import re
+from typing import Any
+
+from vime.spec.job_file import JobFile
+
+
+def sbatch_context(compiled: JobFile) -> dict[str, Any]:
+    job, slurm = compiled.job, compiled.job.cluster.slurm
+    assert slurm is not None
+    options: dict[str, Any] = {"job-name": job.name, "nodes": slurm.nodes, "ntasks-per-node": 1}
+    if job.hardware.is_ascend:
+        options["gres"] = f"{slurm.gres}:{len(job.cluster.devices)}"
+    # The warning comes early enough for a checkpoint before the time limit.
+    options |= {"exclusive": True, "requeue": True, "open-mode": "append", "signal": "B:TERM@180"}
+    options |= {name.replace("_", "-"): value for name, value in slurm.options.items()}
+    return {"directives": [_directive(name, value) for name, value in options.items() if value is not False]}
+
+
+def _directive(name: str, value: object) -> str:
+    """sbatch reads these lines itself, with quotes and backslashes but no expansion."""
+    if value is True:
+        return f"--{name}"
+    text = str(value)
+    escaped = re.sub(r'["\\]', r"\\\g<0>", text)
+    return f"--{name}={text}" if re.fullmatch(r"[\w@%+=:,./-]+", text) else f'--{name}="{escaped}"'

@@ -1,0 +1,1 @@
+"""Saving a run, and deciding how a new start relates to what is saved."""

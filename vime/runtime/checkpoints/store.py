@@ -1,0 +1,53 @@
+"""The checkpoints and the final model on disk. Each is written under another name, and appears by a rename."""
+
+import re
+import shutil
+from itertools import count
+from pathlib import Path
+
+from vime.runtime.checkpoints.manifest import Manifest
+from vime.runtime.output import Output
+from vime.runtime.supervisor.records import read_json
+
+_PARTIAL = ".partial"
+
+
+def saved_checkpoints(output: Output) -> list[Path]:
+    """Newest first."""
+    folders = [path for path in output.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(folders, key=lambda folder: -int(folder.name.removeprefix("step-")))
+
+
+def begin(final: Path) -> Path:
+    """An empty folder to write `final` in."""
+    partial = final.with_name(f".{final.name}{_PARTIAL}")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    return partial
+
+
+def commit_checkpoint(output: Output, partial: Path, step: int, keep: int | str) -> None:
+    partial.rename(output.checkpoint(step))
+    for old in saved_checkpoints(output)[keep:] if isinstance(keep, int) else []:
+        shutil.rmtree(
+            old.rename(old.with_name(f".{old.name}{_PARTIAL}"))
+        )  # never half a checkpoint by its name
+
+
+def commit_model(output: Output, partial: Path, manifest: Manifest) -> None:
+    """The model of a shorter run that this one continues is kept beside it."""
+    manifest.seal(partial)
+    if output.model.exists():
+        step = read_json(output.model / "manifest.json").get("step", "unknown")
+        output.model.rename(unused_path(output.root / f"model-step-{step}"))
+    partial.rename(output.model)
+
+
+def discard_partials(output: Output) -> None:
+    for folder in [*output.root.glob(f".*{_PARTIAL}"), *output.checkpoints.glob(f".*{_PARTIAL}")]:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def unused_path(path: Path) -> Path:
+    candidates = (path.with_name(f"{path.name}-{n}") if n > 1 else path for n in count(1))
+    return next(candidate for candidate in candidates if not candidate.exists())

@@ -1,0 +1,37 @@
+"""What the programs that the supervisor runs share: how they tell it the way that they ended."""
+
+import json
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from vime.runtime.errors import CrashError, JobError
+from vime.runtime.supervisor.head import VERDICT_FILE
+from vime.runtime.supervisor.records import write_whole
+from vime.runtime.supervisor.verdict import Verdict, failure
+from vime.spec.job_file import JobFileError
+
+# Beside job.json: the manifest that `prepare` has the driver start from.
+START_FILE = "start.json"
+
+
+@contextmanager
+def reporting_verdict(job_file: Path) -> Iterator[None]:
+    try:
+        yield
+        return
+    except Verdict as raised:
+        verdict = raised
+    except (JobError, JobFileError) as error:
+        verdict = Verdict("failed", str(error), is_crash=isinstance(error, CrashError))
+    except OSError as error:
+        verdict = failure(f"on the head: {error}")
+    except Exception as error:
+        logging.getLogger("vime").debug("a fault in vime", exc_info=True)
+        traceback.print_exc()
+        verdict = failure(
+            f"a fault in vime itself, whose traceback is above: {type(error).__name__}: {error}"
+        )
+    write_whole(job_file.with_name(VERDICT_FILE), json.dumps(verdict.as_dict()))

@@ -1,0 +1,38 @@
+"""All that a run reads besides weights: the tokenizer, the data and the hooks."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any, Self
+
+from vime.runtime.data.dataset import Dataset
+from vime.runtime.data.order import count_steps
+from vime.runtime.heartbeat import report_progress
+from vime.runtime.hooks import Hook
+from vime.runtime.rewards import reward_hook
+from vime.runtime.rollout import generate_hook
+from vime.runtime.tokenizer import load_tokenizer
+from vime.spec.models import Job
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tokenizer: Any
+    data: Dataset
+    generate: Hook
+    reward: Hook
+    eval_sets: dict[str, tuple[Dataset, Hook]]
+    num_steps: int
+
+    @classmethod
+    def load(cls, job: Job) -> Self:
+        report_progress("loading the hooks, the tokenizer and the data")
+        sys.path[:0] = map(os.path.abspath, job.python_path)
+        generate, reward = generate_hook(job), reward_hook(job.reward)
+        tokenizer = load_tokenizer(job.model.path)
+        data = Dataset(job.data, tokenizer)
+        eval_sets = {}
+        for name, entry in job.eval.sets.items() if job.eval else ():
+            settings = job.data.model_copy(update=entry.model_dump(exclude={"reward"}))
+            eval_sets[name] = (Dataset(settings, tokenizer, f"eval.data.{name}"), reward_hook(entry.reward))
+        return cls(tokenizer, data, generate, reward, eval_sets, count_steps(job, len(data)))

@@ -1,0 +1,69 @@
+"""Readies the output for a start, or refuses it. The supervisor runs this first, with the output locked."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from vime.runtime.checkpoints.resume import Start, decide
+from vime.runtime.checkpoints.store import discard_partials, unused_path
+from vime.runtime.entry import START_FILE, reporting_verdict
+from vime.runtime.metrics import drop_metrics_after
+from vime.runtime.output import Output
+from vime.runtime.supervisor.records import LOCK, OWNER, STATUS, update_status, write_whole
+from vime.runtime.supervisor.verdict import Verdict
+from vime.runtime.support import require_support
+from vime.spec.job_file import JobFile
+from vime.spec.models import Job
+
+
+def check_start(job: Job, flags: list[str]) -> Start:
+    """Writes nothing. Raises if the start is refused, or if there is nothing left to do."""
+    require_support(job)
+    start = decide(job, "--fresh" in flags, "--accept-changes" in flags, "--restart" in flags)
+    if start.is_finished:
+        model = Output.of(job).model
+        raise Verdict(
+            "succeeded", f"it had already finished, at step {start.manifest.step}; the model is in {model}"
+        )
+    return start
+
+
+def prepare(job_file: Path, flags: list[str]) -> None:
+    job = JobFile.read(job_file).job
+    output, start = Output.of(job), check_start(job, flags)
+    step = start.manifest.step
+    discard_partials(output)
+    for folder, why in start.damaged.items():
+        aside = folder.rename(unused_path(folder.with_name(f"damaged-{folder.name}")))
+        print(f"warning: the checkpoint {folder.name} is damaged ({why}); it is now {aside}")
+    if step:
+        drop_metrics_after(output.metrics, step)
+        print(f"resuming from step {step}")
+        for change in start.manifest.accepted_changes:
+            print(f"accepted: {change}")
+    elif any(path.exists() for path in (output.metrics, output.checkpoints, output.model)):
+        staying = {output.logs.name, OWNER, STATUS} if "--restart" in flags else set()
+        print(f"starting over; the earlier results are now in {_move_aside(output, staying)}")
+    write_whole(output.job_file, job_file.read_text(encoding="utf-8"))
+    update_status(output.root, state="starting", step=step, steps=job.train.steps, reason=None)
+    job_file.with_name(START_FILE).write_text(start.manifest.model_dump_json(), encoding="utf-8")
+
+
+def _move_aside(output: Output, staying: set[str]) -> Path:
+    # Inside the output, which in a container is a mount point.
+    aside = unused_path(output.root / "previous")
+    staying = staying | {LOCK, output.launch.name}
+    entries = [path for path in output.root.iterdir() if path.name not in staying and not _is_aside(path)]
+    aside.mkdir()
+    for path in entries:
+        shutil.move(path, aside / path.name)
+    return aside
+
+
+def _is_aside(path: Path) -> bool:
+    return path.name.partition("-")[0] == "previous"
+
+
+if __name__ == "__main__":
+    with reporting_verdict(Path(sys.argv[1])):
+        prepare(Path(sys.argv[1]), sys.argv[2:])
