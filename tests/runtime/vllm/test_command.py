@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -88,6 +89,16 @@ def test_no_engine_starts_without_a_secret():
     done = subprocess.run(argv, env=os.environ | env | {SECRET_VARIABLE: ""}, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert SECRET_VARIABLE in done.stderr
+
+
+def test_no_engine_shares_a_port_with_another():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other_vllm:
+        port = other_vllm.getsockname()[1]
+        argv, env = command_of({}, launch=EngineLaunch(vllm_args={"port": port}))
+        env = os.environ | env | {SECRET_VARIABLE: "secret"}
+        done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2
+    assert done.stderr.startswith(f"cannot listen on 127.0.0.1:{port}")
 
 
 def test_a_websocket_needs_the_secret_too(monkeypatch):

@@ -41,7 +41,7 @@ def command(
     derived = _derived_arguments(job, engine, address) | launch.vllm_args
     arguments = DEFAULTS | _chosen_arguments(job, RESERVED | set(derived)) | derived
     model = str(model_folder(job.model.path))
-    argv = [sys.executable, "-m", "vime.runtime.vllm_plugin.serve", model, json.dumps(arguments)]
+    argv = [sys.executable, "-P", "-m", "vime.runtime.vllm_plugin.serve", model, json.dumps(arguments)]
     # Without its address, vLLM looks for one by opening a socket towards a public one.
     return argv, ENVIRONMENT | {"VLLM_HOST_IP": address}
 

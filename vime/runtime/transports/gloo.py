@@ -1,7 +1,5 @@
 """Both ends of a weight broadcast over gloo. The fields are those of vLLM-Ascend's HCCL backend."""
 
-import os
-import socket
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from vime.runtime.errors import JobError
+from vime.runtime.listening import listen
 from vime.runtime.transports.base import NamedTensors, allocate
 from vime.runtime.transports.broadcast import Broadcast
 
@@ -18,13 +16,7 @@ TIMEOUT = timedelta(minutes=5)
 
 def open_store(address: str, port: int, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     """A rendezvous on one address. Left to itself, torch listens on every interface."""
-    try:
-        listener = socket.create_server((address, port)).detach() if rank == 0 else None
-    except OSError as error:
-        raise JobError(
-            f"cannot listen on {address}:{port} ({os.strerror(error.errno or 0)}); "
-            "if another job has that port, give this one its own cluster.ports.base"
-        ) from None
+    listener = listen(address, port).detach() if rank == 0 else None
     return dist.TCPStore(address, port, world_size, rank == 0, timeout, master_listen_fd=listener)
 
 

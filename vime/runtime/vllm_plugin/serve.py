@@ -7,22 +7,38 @@ for an abbreviation, and answers a wrong value with pages of usage.
 import argparse
 import difflib
 import json
+import os
+import signal
 import sys
+import time
 from typing import Any
 
 from vime.runtime.errors import JobError
+from vime.runtime.listening import listen
 from vime.runtime.vllm_plugin.secret import read_secret
 
 
-def main(model: str, arguments: str) -> None:
+def main(model: str, arguments: dict[str, Any]) -> None:
     read_secret()  # the middleware would miss it only once the model has loaded
+    # vLLM would share a taken port with another vLLM, and each would get some of the other's requests.
+    listen(arguments["host"], arguments["port"]).close()
+    _take_workers_along()
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.utils import cli_env_setup
 
     cli_env_setup()
-    args = parse(model, json.loads(arguments))
+    args = parse(model, arguments)
     ServeSubcommand().validate(args)
     ServeSubcommand.cmd(args)
+
+
+def _take_workers_along() -> None:
+    """If the server is killed, vLLM's other processes live on and keep their devices. This ends them."""
+    server = os.getpid()
+    if os.getpgrp() == server and os.fork() == 0:
+        while os.getppid() == server:
+            time.sleep(0.5)
+        os.killpg(server, signal.SIGKILL)
 
 
 def parse(model: str, arguments: dict[str, Any]) -> argparse.Namespace:
@@ -72,7 +88,7 @@ def _refuse(problem: str) -> None:
 
 if __name__ == "__main__":
     try:
-        main(*sys.argv[1:])
+        main(sys.argv[1], json.loads(sys.argv[2]))
     except JobError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

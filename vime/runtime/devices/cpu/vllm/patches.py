@@ -1,10 +1,9 @@
 """Changes to vLLM itself, made in each of an engine's processes before it reads its arguments."""
 
 import os
-from functools import partialmethod
 from typing import Any
 
-from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue, SpinCondition
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
@@ -20,8 +19,8 @@ def prepare() -> None:
         # torch's tcp:// store listens on every interface, and a file with a name would outlive a kill.
         os.environ[RENDEZVOUS_VARIABLE] = f"file:///proc/{os.getpid()}/fd/{os.memfd_create('rendezvous')}"
     _import_only_once()
-    # A worker spins for a second after each message, on cores that its peers and the trainer need.
-    SpinCondition.__init__ = partialmethod(SpinCondition.__init__, busy_loop_s=0)
+    _unlink_queues_once_joined()
+    _wait_without_spinning()
 
 
 def _import_only_once() -> None:
@@ -38,3 +37,30 @@ def _import_only_once() -> None:
 
     CpuPlatform.check_and_update_config = staticmethod(configure_and_fork)
     registry._run_in_subprocess = lambda inspect_model: inspect_model()
+
+
+def _unlink_queues_once_joined() -> None:
+    """An engine ends by being killed, which would leave its queues in /dev/shm until the machine restarts."""
+    wait_until_ready = MessageQueue.wait_until_ready
+
+    def wait_and_unlink(queue: Any) -> None:
+        wait_until_ready(queue)
+        if queue.buffer is not None and queue.buffer.is_creator:
+            queue.buffer.shared_memory.unlink()
+            queue.buffer.is_creator = False
+
+    MessageQueue.wait_until_ready = wait_and_unlink
+
+
+def _wait_without_spinning() -> None:
+    """A reader spins for a second after each message, on cores that its peers and the trainer need.
+
+    A writer drops wake-up calls that follow each other closely, so a reader that sleeps looks again soon.
+    """
+    wait = SpinCondition.wait
+
+    def nap(condition: Any, timeout_ms: int | None = None) -> None:
+        condition.busy_loop_s = 0
+        wait(condition, timeout_ms=10)
+
+    SpinCondition.wait = nap

@@ -1,0 +1,116 @@
+"""Real vLLM engines with a sender beside them, and transformers to say what they should answer."""
+
+import asyncio
+import contextlib
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tests.support.engines import running_engines
+from tests.support.models import make_model
+from tests.support.ranks import free_port
+from tests.support.specs import make_job_file
+from vime.runtime.devices import device_of
+from vime.runtime.engines.pool import EnginePool
+from vime.runtime.transports.completeness import whole_model
+
+# Longer than a block of the KV cache, so that the prefix cache has something to keep.
+PROMPT = [3 + index * 7 % 61 for index in range(150)]
+SAMPLING = {"max_tokens": 8, "temperature": 0.7, "ignore_eos": True}
+TOLERANCE = 2e-5
+
+
+def vllm_job(folder, model_type="qwen3", changes=None, **shape):
+    job = {
+        "output_root": folder,
+        "model.path": make_model(folder / "model", model_type, **shape),
+        "data.max_prompt_tokens": len(PROMPT),
+        "rollout.backend": "vllm",
+        "stall_timeout": 400,
+    }
+    compiled = make_job_file(job | (changes or {}))
+    ports = compiled.layout.ports.model_copy(update={"weight_sync": free_port()})
+    return compiled.model_copy(update={"layout": compiled.layout.model_copy(update={"ports": ports})})
+
+
+@contextlib.contextmanager
+def serving(folder, model_type="qwen3", changes=None, **shape):
+    compiled = vllm_job(folder, model_type, changes, **shape)
+    seeds = itertools.count(1)
+
+    def new_model():
+        seed = next(seeds)
+        return make_model(folder / f"model-{seed}", model_type, seed, **shape)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        with running_engines(compiled) as hosts:
+            yield Servers(compiled, hosts, new_model)
+
+
+class Servers:
+    def __init__(self, compiled, hosts, new_model):
+        self.compiled, self.hosts, self.new_model = compiled, hosts, new_model
+        self.endpoints = [host.endpoint for host in hosts]
+        self.first_model = Path(compiled.job.model.path)
+        device = device_of(compiled, compiled.layout.head.name)
+        self.transports = [device.transport(rank) for rank in range(len(compiled.layout.trainer))]
+        for transport in self.transports:
+            transport.bucket_bytes = 20_000  # several to a layer
+            transport.connect(self.endpoints)
+
+    def run(self, action, endpoints=None):
+        """The result of an async function of a pool."""
+
+        async def with_pool():
+            async with EnginePool(endpoints or self.endpoints) as pool:
+                return await action(pool)
+
+        return asyncio.run(with_pool())
+
+    def send(self, weights, checked=True):
+        for transport in self.transports:
+            tensors = weights.items()
+            transport.send(whole_model(tensors, self.first_model) if checked else tensors)
+
+    def update(self, weights, checked=True):
+        async def action(pool):
+            async with pool.updating():
+                self.send(weights, checked)
+
+        self.run(action)
+
+    def update_to_a_new_model(self):
+        model = self.new_model()
+        self.update(weights_of(model))
+        return model
+
+    def gap_to(self, model):
+        """The largest difference from transformers, over a few responses from each engine."""
+
+        async def action(pool):
+            return await asyncio.gather(*(pool.generate(PROMPT, SAMPLING | {"seed": i}) for i in range(3)))
+
+        replies = [reply for endpoint in self.endpoints for reply in self.run(action, [endpoint])]
+        return max(gap(model, reply) for reply in replies)
+
+
+def weights_of(model):
+    return load_file(model / "model.safetensors")
+
+
+def distributions(model, response):
+    """The log-probabilities that each token of a response to PROMPT was drawn from."""
+    network = AutoModelForCausalLM.from_pretrained(model, experts_implementation="eager")
+    with torch.no_grad():
+        logits = network(torch.tensor([PROMPT + response])).logits[0, len(PROMPT) - 1 : -1]
+    return torch.log_softmax(logits / SAMPLING["temperature"], dim=-1)
+
+
+def gap(model, reply):
+    expected = distributions(model, reply.tokens)[range(len(reply.tokens)), reply.tokens]
+    return (torch.tensor(reply.log_probs) - expected).abs().max().item()
