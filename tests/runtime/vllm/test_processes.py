@@ -47,7 +47,7 @@ def test_an_engine_keeps_to_itself_and_leaves_nothing(tmp_path):
 
         # After this, a server of several workers repeats the error to the next caller, and stays "healthy".
         with pytest.raises(JobError, match=r"engine 0 on .* answered /update_weights"):
-            servers.update({"model.no_such_layer.weight": torch.zeros(1)}, checked=False)
+            servers.update({"model.norm.weight": torch.zeros(3)}, checked=False)
 
     assert_all_end(processes)
     assert SECRET not in servers.hosts[0].log.read_text()
@@ -79,12 +79,14 @@ def test_nothing_outlives_a_killed_host(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"rollout.memory_fraction": 1e-6}, "rollout.memory_fraction gives a device 0 MiB"),
+        ({"rollout.memory_fraction": 1e-6}, "first error.*rollout.memory_fraction gives a device 0 MiB"),
         pytest.param(
             {"rollout.engine_args": {"max_seqs": 4}}, "no argument max_seqs", marks=pytest.mark.slow
         ),
         pytest.param(
-            {"rollout.max_context_tokens": 999}, "max_position_embeddings=512", marks=pytest.mark.slow
+            {"rollout.max_context_tokens": 999},
+            "first error.*max_position_embeddings=512",
+            marks=pytest.mark.slow,
         ),
     ],
 )

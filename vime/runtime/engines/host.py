@@ -9,6 +9,7 @@ import sys
 import time
 
 from vime.runtime.devices import EngineLaunch, device_of
+from vime.runtime.engines import vllm
 from vime.runtime.engines.endpoint import SECRET_VARIABLE, Endpoint
 from vime.runtime.errors import CrashError, JobError
 from vime.runtime.heartbeat import report_progress
@@ -36,6 +37,7 @@ class EngineHost:
         env = os.environ | launch.env | env | {SECRET_VARIABLE: self.endpoint.secret}
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
+            self.log_start = log.tell()  # an earlier run's lines come before
             self.process = spawn(command, env=env, output=log)
         timeout = self.compiled.job.stall_timeout
         deadline = time.monotonic() + timeout
@@ -66,8 +68,6 @@ class EngineHost:
     def _command(self, launch: EngineLaunch) -> tuple[list[str], dict[str, str]]:
         job = self.compiled.job
         if job.rollout.backend == "vllm":
-            from vime.runtime.engines import vllm
-
             return vllm.command(self.compiled, self.engine, self.endpoint.address, launch)
         settings = {
             "model": str(model_folder(job.model.path)),
@@ -84,4 +84,6 @@ class EngineHost:
         return None if status is None else status == 200
 
     def _failure(self, what: str) -> str:
-        return f"{self.endpoint.name} {what}. The end of {self.log}:\n{log_tail(self.log)}"
+        message = f"{self.endpoint.name} {what}. The end of {self.log}:\n{log_tail(self.log)}"
+        error = vllm.first_error(self.log.read_bytes()[self.log_start :].decode(errors="replace"))
+        return f"{message}\nThe first error in that log: {error}" if error else message

@@ -1,7 +1,8 @@
-"""The `vllm` engine: the command that starts one server. It is the same on every device."""
+"""The `vllm` engine: how a server is started, and why one failed. It is the same on every device."""
 
 import importlib.util
 import json
+import re
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ from vime.runtime.model_files import model_folder
 from vime.spec.job_file import JobFile
 from vime.spec.layout import EngineLayout
 from vime.spec.models import Job
+from vime.spec.rules.settings import DERIVED_ENGINE_ARGS, argument_name
 
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause, sleep and take weights
@@ -21,11 +23,10 @@ ENVIRONMENT = {
 }
 # `engine_args` may change these. A line for each request would bury an engine's last words.
 DEFAULTS = {"disable_uvicorn_access_log": True}
-# Arguments that would take the server off its address or its devices, or undo those that vime sets.
-RESERVED = {
-    *("model", "config", "api_key", "uds", "grpc", "headless", "nnodes"),
-    *("pipeline_parallel_size", "data_parallel_size", "prefill_context_parallel_size"),
-}
+
+# The line that ends a traceback, behind vLLM's prefixes, and the one after it if that is indented.
+_PREFIX = r"^(?:\(.*? pid=\d+\) )?(?:ERROR [^]]*\] )?"
+_ERROR = re.compile(rf"{_PREFIX}([\w.]*(?:Error|Exception): .*)(?:\n{_PREFIX}  (\w.*))?", re.MULTILINE)
 
 
 def command(
@@ -39,11 +40,17 @@ def command(
         )
     job = compiled.job
     derived = _derived_arguments(job, engine, address) | launch.vllm_args
-    arguments = DEFAULTS | _chosen_arguments(job, RESERVED | set(derived)) | derived
+    arguments = DEFAULTS | _chosen_arguments(job, {*DERIVED_ENGINE_ARGS, *derived}) | derived
     model = str(model_folder(job.model.path))
     argv = [sys.executable, "-P", "-m", "vime.runtime.vllm_plugin.serve", model, json.dumps(arguments)]
     # Without its address, vLLM looks for one by opening a socket towards a public one.
     return argv, ENVIRONMENT | {"VLLM_HOST_IP": address}
+
+
+def first_error(log: str) -> str | None:
+    """A worker's error comes pages before the end of the log, which only says to look above."""
+    found = _ERROR.search(log)
+    return " ".join(filter(None, found.groups()))[:600] if found else None
 
 
 def _derived_arguments(job: Job, engine: EngineLayout, address: str) -> dict[str, Any]:
@@ -68,12 +75,9 @@ def _derived_arguments(job: Job, engine: EngineLayout, address: str) -> dict[str
 
 
 def _chosen_arguments(job: Job, taken: set[str]) -> dict[str, Any]:
-    chosen = {}
-    for key, value in job.rollout.engine_args.items():
-        name = key.lstrip("-").replace("-", "_")
-        if name.removeprefix("no_") in taken:
+    """Lint has refused most of `taken` already, but it does not know what a device adds."""
+    chosen = job.rollout.engine_args
+    for key in chosen:
+        if argument_name(key).removeprefix("no_") in taken:
             raise JobError(f"rollout.engine_args has {key}, which vime decides from the spec; remove it")
-        if name in chosen:
-            raise JobError(f"rollout.engine_args has {name} twice, spelt in two ways; remove one")
-        chosen[name] = value
-    return {name: value for name, value in chosen.items() if value is not None}
+    return {argument_name(key): value for key, value in chosen.items() if value is not None}

@@ -1,5 +1,6 @@
 """Both ends of a weight broadcast over gloo. The fields are those of vLLM-Ascend's HCCL backend."""
 
+import os
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vime.runtime.listening import listen
+from vime.runtime.supervisor.plan import SCRATCH_VARIABLE
 from vime.runtime.transports.base import NamedTensors, allocate
 from vime.runtime.transports.broadcast import Broadcast
 
@@ -16,6 +18,11 @@ TIMEOUT = timedelta(minutes=5)
 
 def open_store(address: str, port: int, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     """A rendezvous on one address. Left to itself, torch listens on every interface."""
+    if address.startswith("127.") and (folder := os.environ.get(SCRATCH_VARIABLE)):
+        # torch's TCP store would ask the name server even about loopback.
+        store = dist.FileStore(os.path.join(folder, f"rendezvous-{port}"), world_size)
+        store.set_timeout(timeout)
+        return store
     listener = listen(address, port).detach() if rank == 0 else None
     return dist.TCPStore(address, port, world_size, rank == 0, timeout, master_listen_fd=listener)
 
