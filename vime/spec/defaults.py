@@ -64,10 +64,14 @@ def count_devices(cluster: Cluster) -> int:
 def with_values(section: S, values: Mapping[str, Any]) -> S:
     """A copy with these dotted keys replaced. Nothing is validated, and no default follows."""
     update: dict[str, Any] = {}
+    inner: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         name, _, rest = key.partition(".")
-        inner = update.get(name) or getattr(section, name)
-        update[name] = with_values(inner, {rest: value}) if rest else value
+        if rest:
+            inner.setdefault(name, {})[rest] = value
+        else:
+            update[name] = value
+    update |= {name: with_values(getattr(section, name), changes) for name, changes in inner.items()}
     return section.model_copy(update=update)
 
 

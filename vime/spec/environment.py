@@ -59,7 +59,7 @@ def interface_variables(job: Job) -> dict[str, str]:
 # Set by launch.sh, the supervisor or the runtime, from what they find on the node.
 RUN_TIME_VARIABLES = (
     *("HOME", "VIME_USER_HOME", "VIME_NODE_ADDRESS", "VIME_NODE_INTERFACE", "VIME_HEAD_ADDRESS"),
-    *("VIME_PROGRESS_FILE", "VIME_ENGINE_SECRET", "VIME_VLLM_DEVICE_MODULE"),
+    *("VIME_SCRATCH", "VIME_ENGINE_SECRET", "VIME_VLLM_DEVICE_MODULE"),
     *("VLLM_SERVER_DEV_MODE", "VLLM_API_KEY", "AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT"),
     *("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_TMPDIR", "RAY_USAGE_STATS_ENABLED"),
 )

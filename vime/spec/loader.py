@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from vime.spec.defaults import with_defaults
 from vime.spec.files import beside, read_text
-from vime.spec.findings import Finding, Position, SpecError, refusal
+from vime.spec.findings import MAX_FINDINGS, Finding, Position, SpecError, refusal
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.overrides import apply_override
@@ -71,7 +71,8 @@ def _resolve(tree: Node, overrides: Sequence[str], duplicates: list[Finding]) ->
     faults += invalid
     if job is not None and not faults:
         return Spec(with_defaults(job), tree)
-    job = job_with_holes(data, [fault.path for fault in faults], [fault.doubted for fault in faults])
+    paths, doubted = [fault.path for fault in faults], [fault.doubted for fault in faults]
+    job = job_with_holes(data, paths, doubted) if len(faults) < MAX_FINDINGS else None
     raise FaultySpecError([fault.finding for fault in faults], job and Spec(job, tree))
 
 

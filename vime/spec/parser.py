@@ -27,7 +27,15 @@ def parse(text: str, file: str) -> Document:
     try:
         return Document(builder.document(), builder.duplicates, builder.num_values)
     except (yaml.YAMLError, UnicodeError) as error:
+        # libyaml reads ahead, so it may reach its own, higher limit before we see an event.
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark and "nesting" in str(error.problem):
+            raise _too_deep(Position(file, error.problem_mark.line + 1)) from None
         raise syntax_error(error, text, file) from None
+
+
+def _too_deep(position: Position) -> SpecError:
+    message = f"values are nested more than {MAX_DEPTH} levels deep"
+    return refusal(position, "spec-too-large", message, "flatten them")
 
 
 def _weight(event: yaml.Event) -> int:
@@ -64,8 +72,7 @@ class _Builder:
         self.num_values += values
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            message = f"values are nested more than {MAX_DEPTH} levels deep"
-            raise refusal(position, "spec-too-large", message, "flatten them")
+            raise _too_deep(position)
         if self.num_values > MAX_VALUES:
             message = f"the file holds more than {MAX_VALUES:,} values once its aliases are expanded"
             raise refusal(position, "spec-too-large", message, "remove aliases that repeat other aliases")

@@ -1,4 +1,4 @@
-"""Names the usual reasons why a file is not YAML. The parser's own words point a line late, and at no cause."""
+"""The usual reasons why a file is not YAML. The parser's own words point a line late, and at no cause."""
 
 import re
 

@@ -61,7 +61,7 @@ def _unknown_null_keys(node: Node, path: KeyPath) -> Iterator[KeyPath]:
             yield from _unknown_null_keys(item, (*path, index))
     elif isinstance(node.value, dict) and path != ("model", "architecture"):
         for name, (_, inner) in node.value.items():
-            if inner.value is None and _fields_at(path) and name not in _fields_at(path):
+            if inner.value is None and fields_at(path) and name not in fields_at(path):
                 yield (*path, name)
             elif isinstance(inner.value, dict | list) and len(path) < 4:
                 yield from _unknown_null_keys(inner, (*path, name))
@@ -86,7 +86,7 @@ def _finding(tree: Node, path: KeyPath, error: ErrorDetails) -> Finding:
     entry, _ = tree.find(path)
     key = dotted(path)
     if error["type"] == "missing":
-        inner = next((name for name, field in _fields_at(path).items() if field.is_required()), None)
+        inner = next((name for name, field in fields_at(path).items() if field.is_required()), None)
         path = (*path, inner) if inner and path != ("reward",) else path
         key = dotted(path)
         hint = f"add it. {_description(path)}"
@@ -152,7 +152,7 @@ def _own_fields(annotation: Any) -> dict[str, Any]:
 
 
 @lru_cache(256)
-def _fields_at(path: KeyPath) -> dict[str, Any]:
+def fields_at(path: KeyPath) -> dict[str, Any]:
     annotation: Any = Job
     for part in path:
         if part in (fields := _own_fields(annotation)):
@@ -164,25 +164,25 @@ def _fields_at(path: KeyPath) -> dict[str, Any]:
 
 
 def _keys_at(path: KeyPath) -> list[str]:
-    return [*_fields_at(path), *([] if path else ["extends"])]
+    return [*fields_at(path), *([] if path else ["extends"])]
 
 
 def _description(path: KeyPath) -> str:
     if not path:
         return ""
-    field = _fields_at(path[:-1]).get(str(path[-1]))
+    field = fields_at(path[:-1]).get(str(path[-1]))
     return field.description if field else _description(path[:-1])
 
 
 @cache
-def _all_keys(path: KeyPath = ()) -> tuple[KeyPath, ...]:
-    return tuple(key for name in _fields_at(path) for key in ((*path, name), *_all_keys((*path, name))))
+def all_keys(path: KeyPath = ()) -> tuple[KeyPath, ...]:
+    return tuple(key for name in fields_at(path) for key in ((*path, name), *all_keys((*path, name))))
 
 
 def _nearest_key(path: KeyPath) -> KeyPath | None:
     """A close spelling in the same section, or the same name in another."""
     name, siblings = str(path[-1]).lower().replace("-", "_"), _keys_at(path[:-1])
-    elsewhere = [key for key in _all_keys() if name in (key[-1], dotted(key))]
+    elsewhere = [key for key in all_keys() if name in (key[-1], dotted(key))]
     if elsewhere and not nearest(name, siblings, 0.85):
         return max(elsewhere, key=lambda key: (key[0] == path[0], -len(key)))
     close = nearest(name, siblings)

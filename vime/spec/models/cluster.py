@@ -64,7 +64,9 @@ Interface = Annotated[str, matching(r"\w[\w.:@-]{0,14}", "one interface's exact 
 class Node(Section):
     name: NodeName = required("The node's name, and its folder under nodes/.")
     address: Annotated[str, AfterValidator(_address)] = required("The address that other nodes reach it on.")
-    interface: Interface | None = key(None, "Its network interface. Default: the one that owns the address.")
+    interface: Interface | None = key(
+        None, "The node's network interface. Default: the one that owns the address."
+    )
     devices: DeviceIds = derived("The device ids to use on it, ascending. Default: cluster.devices.")
 
 
@@ -97,6 +99,7 @@ class Cluster(Section):
     )
     slurm: Slurm | None = key(None, "Take the nodes from Slurm, instead of `nodes`.")
     ports: Ports = section(Ports, "The job's ports. Jobs whose blocks differ can share a host.")
+    dashboard: bool = key(True, "Run Ray's dashboard. Without it a job starts a few seconds sooner.")
     join_timeout: Count = key(600, "Seconds that the nodes wait for each other.")
 
 

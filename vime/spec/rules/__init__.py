@@ -96,7 +96,7 @@ def _failed(job: Job, topics: Iterable[str], counts: Callable[[Problem], bool]) 
 
 
 def _values_that_pass(job: Job, rule: Rule, problem: Problem) -> str:
-    """Each value is put to the rules of the topic, so that following a hint does not lead to the next error."""
+    """Each value is put to the topic's rules, so that following a hint does not lead to the next error."""
     if not problem.tries:
         return ""
     topics = (rule.topic, "placement")

@@ -16,6 +16,10 @@ _SAVING_ARGS = {"quantization", "cpu_offload_gb", "kv_cache_dtype", "kv_cache_me
 _SUGGEST = "`vime plan --suggest` lists layouts that fit"
 
 
+def _engine_saves_memory(job: Job) -> bool:
+    return not _SAVING_ARGS.isdisjoint(map(argument_name, job.rollout.engine_args))
+
+
 @rule(
     "error",
     "warning",
@@ -63,12 +67,7 @@ def engine_memory(job: Job) -> Problems:
     Passes: model.path=Qwen/Qwen3-32B; train.offload.optimizer=true; rollout.devices_per_engine=2
     """
     shape, capacity, budget = job.model.shape, job.hardware.device_memory, memory.engine_budget(job)
-    if (
-        not shape
-        or not capacity
-        or budget is None
-        or _SAVING_ARGS & set(map(argument_name, job.rollout.engine_args))
-    ):
+    if not shape or not capacity or budget is None or _engine_saves_memory(job):
         return
     phase = memory.generating(job, shape)
     if phase.total <= budget:
@@ -90,14 +89,13 @@ def sync_memory(job: Job) -> Problems:
 
     The roles take turns, but both hold their weights while the new ones are sent.
 
-    Fails: model.path=Qwen/Qwen3-14B; placement=colocated; cluster.hardware=a2-32g; train.offload.optimizer=true;
-        rollout={devices_per_engine: 1, memory_fraction: 1, max_response_tokens: 128}
-    Passes: model.path=Qwen/Qwen3-14B; placement=colocated; cluster.hardware=a2-32g; train.offload.optimizer=true
+    Fails: model.path=Qwen/Qwen3-30B-A3B; placement=colocated; train.offload.optimizer=true;
+        train.parallel.expert=8; rollout={devices_per_engine: 1, memory_fraction: 1}
+    Passes: model.path=Qwen/Qwen3-30B-A3B; placement=colocated; train.offload.optimizer=true;
+        train.parallel.expert=8; rollout={devices_per_engine: 2, memory_fraction: 0.6}
     """
     shape, capacity = job.model.shape, job.hardware.device_memory
-    if not (shape and capacity and job.is_colocated) or _SAVING_ARGS & set(
-        map(argument_name, job.rollout.engine_args)
-    ):
+    if not (shape and capacity and job.is_colocated) or _engine_saves_memory(job):
         return
     if (phase := memory.syncing(job, shape)).total > capacity:
         message = f"sending weights needs {gib(phase.total)} of a device's {gib(capacity)} ({phase})"

@@ -60,8 +60,8 @@ def trainer_heads(job: Job) -> Problems:
     versions repeat key-value heads, and Ascend's stack is not known to. `fsdp` splits query heads by
     `context`.
 
-    Fails: train.devices=3; rollout.devices=4; train.parallel.tensor=3
-    Passes: train.devices=3; rollout.devices=4; train.parallel.tensor=1
+    Fails: cluster.devices_per_node=7; train.devices=3; train.parallel.tensor=3
+    Passes: cluster.devices_per_node=7; train.devices=3; train.parallel.tensor=1
     """
     if not (shape := job.model.shape):
         return
@@ -98,6 +98,8 @@ def pipeline_stages(job: Job) -> Problems:
         if ends:
             given = " and ".join(f"{name} {count}" for name, count in ends.items())
             message = f"of the model's {layers} layers, {given} leave {left} for the other {stages} stages"
+            if not stages:
+                message = f"{given} make {layers - left} layers, but the model has {layers}"
         if uneven := uneven_ends(layers, parallel.pipeline):
             hint = "set first_stage_layers: {} and last_stage_layers: {}".format(*uneven)
         else:
@@ -135,7 +137,7 @@ def expert_split(job: Job) -> Problems:
         message = f"the model's {experts} experts do not divide over expert {parallel.expert}"
         yield error(keys, message, "choose a degree that divides them", _tries(job, keys))
     elif job.hardware.is_ascend and experts // parallel.expert > MAX_EXPERTS_PER_NPU:
-        message = f"each NPU would hold {experts // parallel.expert} experts, and the limit is {MAX_EXPERTS_PER_NPU}"
+        message = f"an NPU would hold {experts // parallel.expert} experts, of at most {MAX_EXPERTS_PER_NPU}"
         yield error(keys, message, "spread them wider", _tries(job, keys))
     if shape.expert_size % parallel.expert_tensor:
         keys = _keys("expert_tensor")

@@ -1,0 +1,159 @@
+"""`vime plan`."""
+
+import argparse
+import json
+import sys
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from vime.cli.common import CommandError, add_overrides
+from vime.cli.findings import print_findings
+from vime.spec.hardware import GIB
+from vime.spec.lint import lint
+from vime.spec.loader import Spec
+from vime.spec.memory import gib
+from vime.spec.plan import can_plan, plan
+from vime.spec.suggest import suggest
+
+Plan = dict[str, Any]
+
+_BAR = 30
+_NODES_SHOWN = 16
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", metavar="SPEC")
+    parser.add_argument("--suggest", action="store_true", help="list layouts that pass every rule and fit")
+    parser.add_argument("--format", choices=["text", "json"], default="text")
+    add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    report = lint([args.spec], args.overrides)
+    print_findings(report.findings, args.overrides, sys.stderr)
+    if not report.specs or not ((has_plan := can_plan(report.specs[0].job)) or args.suggest):
+        raise CommandError("there is no plan, because of the errors above")
+    spec = report.specs[0]
+    result = plan(spec.job) if has_plan else {"name": spec.job.name}
+    if args.suggest:
+        result["suggestions"] = [_suggestion(found.overrides, plan(found.job)) for found in suggest(spec)]
+    if args.format == "json":
+        print(json.dumps(result, indent=2))
+    else:
+        blocks = [_summary(result), _devices(result), _memory(result), _batch(result), _ports(result)]
+        blocks = (blocks if has_plan else []) + ([_suggestions(result, spec)] if args.suggest else [])
+        print("\n\n".join("\n".join(block) for block in blocks))
+    return int(report.has_errors)
+
+
+def _suggestion(overrides: list[str], planned: Plan) -> Plan:
+    flags = " ".join(f"--set {override}" for override in overrides)
+    return {
+        "set": overrides,
+        "flags": flags,
+        **{key: planned[key] for key in ("trainer", "engines", "memory")},
+    }
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _roles(result: Plan) -> Iterator[str]:
+    trainer, engines = result["trainer"], result["engines"]
+    degrees = trainer["parallel"]
+    dense = [f"{name} {degrees[name]}" for name in ("tensor", "pipeline", "context") if degrees[name] > 1]
+    split = " x ".join([*dense, f"data {degrees['data']}"])
+    split += "".join(f"; {name} {degrees[name]}" for name in ("expert", "expert_tensor") if degrees[name] > 1)
+    if degrees["pipeline"] > 1 and trainer["stage_layers"]:
+        split += f"; layers {'+'.join(map(str, trainer['stage_layers']))}"
+    yield f"trainer  {trainer['backend']} on {_counted(trainer['devices'], 'device')}: {split}"
+    cached = engines["cached_sequences"]
+    cache = "" if cached is None else f", each with a cache for {_counted(cached, 'full context')}"
+    width = _counted(engines["devices_per_engine"], "device")
+    yield f"engines  {engines['count']} x {engines['backend']} on {width}{cache}"
+
+
+def _summary(result: Plan) -> Iterator[str]:
+    size = f", {result['parameters']:,} parameters" if result["parameters"] else ""
+    nodes = _counted(len(result["nodes"]), f"{result['hardware']} node")
+    yield f"{result['name']}: {result['placement']} on {nodes}{size}"
+    yield from (f"  {line}" for line in _roles(result))
+
+
+def _devices(result: Plan) -> Iterator[str]:
+    yield "Devices (T: trainer rank, E: engine, .: idle)"
+    nodes = result["nodes"]
+    shown = nodes if len(nodes) <= _NODES_SHOWN else nodes[: _NODES_SHOWN // 2] + nodes[-_NODES_SHOWN // 2 :]
+    cell = len(str(max(result["trainer"]["devices"], result["engines"]["count"]) - 1)) + 2
+    labels = [" ".join(filter(None, [node["name"], node["address"]])) for node in shown]
+    width, heading = max(map(len, labels)), None
+    for index, (label, node) in enumerate(zip(labels, shown, strict=True)):
+        if index == _NODES_SHOWN // 2 and shown is not nodes:
+            yield f"  ... {len(nodes) - _NODES_SHOWN:,} more nodes; --format json lists them"
+        ids = [str(device["id"]) for device in node["devices"]]
+        rows = [("", ids)] if ids != heading else []
+        heading = ids
+        ranks = [_role("T", device["trainer_rank"]) for device in node["devices"]]
+        engines = [_role("E", device["engine"]) for device in node["devices"]]
+        if result["placement"] == "colocated":
+            rows += [(label, ranks), ("", engines)]
+        else:
+            rows.append((label, [max(pair) for pair in zip(ranks, engines, strict=True)]))
+        yield from (f"  {name:{width}} " + "".join(f" {text:>{cell}}" for text in row) for name, row in rows)
+
+
+def _role(letter: str, number: int | None) -> str:
+    return "." if number is None else f"{letter}{number}"
+
+
+def _memory(result: Plan) -> Iterator[str]:
+    if not result["memory"]:
+        yield "Memory is not estimated: set model.architecture to a preset or a config.json"
+        return
+    yield "Memory in GiB, estimated for the fullest device and host"
+    for phase in result["memory"]:
+        total, capacity = phase["total"], phase["capacity"]
+        if capacity:
+            bar = "#" * min(round(_BAR * total / capacity), _BAR)
+            verdict = f"of {capacity / GIB:,.1f}{'  DOES NOT FIT' * (total > capacity)}"
+            yield f"  {phase['phase']:9}[{bar:.<{_BAR}}] {total / GIB:,.1f} {verdict}"
+        else:
+            yield f"  {phase['phase']:9}{total / GIB:,.1f}"
+        yield " " * 11 + ", ".join(f"{part} {size / GIB:,.1f}" for part, size in phase["parts"].items())
+
+
+def _batch(result: Plan) -> Iterator[str]:
+    batch = result["batch"]
+    prompts, updates = (
+        _counted(batch["prompts_per_step"], "prompt"),
+        _counted(batch["updates_per_step"], "update"),
+    )
+    samples = f"{prompts} x {batch['samples_per_prompt']:,} = {batch['samples_per_step']:,} samples"
+    longest, budget = batch["max_sample_tokens"], batch["micro_batch_tokens"]
+    yield "Each step"
+    yield f"  {samples}, in {updates} of {batch['samples_per_update']:,}"
+    yield f"  up to {longest:,} tokens a sample, and {budget:,} a micro-batch"
+
+
+def _ports(result: Plan) -> Iterator[str]:
+    yield "Ports"
+    ports = ", ".join(f"{name}={port}" for name, port in result["ports"].items())
+    lines = textwrap.wrap(ports, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+    yield from (line.replace("=", " ") for line in lines)
+
+
+def _suggestions(result: Plan, spec: Spec) -> Iterator[str]:
+    if not spec.job.model.shape:
+        yield "No layout can be suggested: set model.architecture to a preset or a config.json"
+    elif not result["suggestions"]:
+        yield "No layout was found. Mend any error above that is not about the layout; otherwise add nodes,"
+        yield "shorten the context, or try the other placement."
+    else:
+        yield "Layouts that pass every rule and fit, the least split first"
+    for number, found in enumerate(result["suggestions"], 1):
+        trainer, engines = _roles(found)
+        yield f"\n  {number}. {trainer}; {gib(found['memory'][0]['total'])} each"
+        yield f"     {engines}"
+        yield f"     {found['flags'] or '(the spec as it is)'}"
