@@ -26,7 +26,7 @@ class MegatronAdapter(Protocol):
     def configure(self, provider: Any) -> None:
         """Sets kernels and flags on Bridge's provider, which already holds the model and its parallelism.
 
-        Comes before `backend_args`, which may name any attribute set here, and before Megatron's groups exist.
+        Comes before `backend_args`, which may name any attribute set here, and before the groups exist.
         """
 
 

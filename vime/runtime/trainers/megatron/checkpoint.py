@@ -9,11 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Size, Tensor
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from vime.runtime.errors import JobError
 from vime.runtime.heartbeat import report_progress
@@ -23,43 +32,43 @@ from vime.runtime.trainers.megatron.blocks import Block, rows_of
 _NAMINGS = [{}, {"non_homogeneous_layers": True}, {"singleton_local_shards": True}]
 
 
-def _chunk(block: Block) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(Size(block.offset), block.data.shape)
+def _chunk(block: Block) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(Size(block.offset), block.data.shape)
 
 
-class _SavePlanner(dcp.DefaultSavePlanner):
+class _SavePlanner(DefaultSavePlanner):
     def __init__(self, blocks: list[Block]) -> None:
         super().__init__(flatten_state_dict=False)
         self.blocks = {MetadataIndex(block.key, block.offset): block for block in blocks if block.is_written}
 
-    def create_local_plan(self) -> dcp.SavePlan:
+    def create_local_plan(self) -> SavePlan:
         def describe(block: Block) -> TensorWriteData:
             return TensorWriteData(_chunk(block), TensorProperties(block.data.dtype), Size(block.shape))
 
         items = [
-            dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=describe(block))
+            WriteItem(index, WriteItemType.SHARD, tensor_data=describe(block))
             for index, block in self.blocks.items()
         ]
-        return dcp.SavePlan(items)
+        return SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
         report_progress("saving a checkpoint")
         return self.blocks[index].data
 
 
-class _LoadPlanner(dcp.DefaultLoadPlanner):
+class _LoadPlanner(DefaultLoadPlanner):
     def __init__(self, blocks: list[Block]) -> None:
         super().__init__(flatten_state_dict=False)
         self.blocks = {MetadataIndex(block.key, block.offset): block for block in blocks}
 
-    def create_local_plan(self) -> dcp.LoadPlan:
+    def create_local_plan(self) -> LoadPlan:
         assert self.metadata is not None
         saved: dict[str, Any] = self.metadata.state_dict_metadata
-        chunks: dict[str, list[dcp.ChunkStorageMetadata]] = {}
+        chunks: dict[str, list[ChunkStorageMetadata]] = {}
         for block in self.blocks.values():
             chunks.setdefault(block.key, []).append(_chunk(block))
         reads = (create_read_items_for_chunk_list(key, saved[key], wanted) for key, wanted in chunks.items())
-        return dcp.LoadPlan([item for items in reads for item in items])
+        return LoadPlan([item for items in reads for item in items])
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         report_progress("loading a checkpoint")
@@ -67,10 +76,10 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 def save_blocks(blocks: list[Block], folder: Path) -> None:
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead takes a CUDA stream
+    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead takes a CUDA stream
     try:
-        dcp.save({}, storage_writer=writer, planner=_SavePlanner(blocks))
-    except dcp.CheckpointException as error:
+        save({}, storage_writer=writer, planner=_SavePlanner(blocks))
+    except CheckpointException as error:
         raise JobError(f"cannot write the checkpoint {folder}: {_first_cause(error)}") from None
 
 
@@ -82,28 +91,27 @@ def load_blocks(blocks: list[Block], folder: Path) -> None:
             raise JobError(
                 f"the checkpoint {folder} lacks {block.key}; did Megatron save it, for this model?"
             )
-        if shape != block.shape and not (
-            block.may_be_padded and shape > block.shape and shape[1:] == block.shape[1:]
-        ):
+        unpadded = (min(shape[0], block.shape[0]), *shape[1:]) if block.may_be_padded else shape
+        if unpadded != block.shape:
             raise JobError(
                 f"{block.key} is {shape} in the checkpoint {folder}, but {block.shape} in the model"
             )
     try:
-        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(blocks))
-    except dcp.CheckpointException as error:
+        load({}, storage_reader=FileSystemReader(folder), planner=_LoadPlanner(blocks))
+    except CheckpointException as error:
         raise JobError(f"cannot read the checkpoint {folder}: {_first_cause(error)}") from None
 
 
-def _first_cause(error: dcp.CheckpointException) -> BaseException:
+def _first_cause(error: CheckpointException) -> BaseException:
     return next(iter(error.failures.values()))[0]
 
 
 def _saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     try:
-        entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        entries = FileSystemReader(folder).read_metadata().state_dict_metadata
     except (OSError, EOFError, pickle.UnpicklingError) as error:
         raise JobError(f"{folder} is not a whole torch_dist checkpoint: {error}") from None
-    return {key: tuple(e.size) for key, e in entries.items() if isinstance(e, dcp.TensorStorageMetadata)}
+    return {key: tuple(e.size) for key, e in entries.items() if isinstance(e, TensorStorageMetadata)}
 
 
 def find_torch_dist(folder: Path) -> Path | None:

@@ -85,7 +85,7 @@ class ShardedAdamW:
         self.set_num_steps(0)
 
     def set_num_steps(self, num_steps: int) -> None:
-        """torch counts in a tensor for each parameter, which must not be shared. Fused AdamWs count by group."""
+        """torch counts in a tensor for each parameter, never to be shared. Fused AdamWs count by group."""
         self.num_steps = num_steps
         for part in self.megatron.chained_optimizers:
             for group in part.param_groups:

@@ -36,6 +36,12 @@ DEFAULTS = {
     "moe_token_dispatcher_type": "alltoall",
     "attention_softmax_in_fp32": True,
 }
+_ONLY_WITH_RECOMPUTE = {
+    "recompute_method": "full",
+    "recompute_num_layers": "full",
+    "distribute_saved_activations": "full",
+    "recompute_modules": "selective",
+}
 _OTHER_MODEL = re.compile(
     r"activation_func.*|glu_.*|rotary_.*|seq_len_interp.*|no_rope_freq|mrope_.*|qk_.*|softmax_.*|window_.*"
     r"|layernorm_zero.*|apply_(residual|query_key).*|attention_output_gate|multi_latent.*|experimental_.*"
@@ -46,6 +52,8 @@ _OTHER_MODEL = re.compile(
 _BYPASSED = re.compile(
     r"virtual_.*|.*_vp_stage|hybrid_context.*|overlap_(p2p|moe).*|.*wgrad.*|.*cross_entropy.*|parallel_output"
     r"|.*init.*|.*_func|.*_spec|timers|seq_length|make_vocab.*|moe_use_legacy.*|transformer_impl|_.*"
+    r"|pipeline_model_parallel_(layout|comm.*)|hierarchical_.*|tp_comm_.*|.*cuda_graph.*|.*inference.*"
+    r"|flash_decode|enable_autocast|fp32_residual.*|hf_model_id|moe_per_layer_logging"
 )
 
 
@@ -112,11 +120,15 @@ def _check_name(name: str, provider: Any, derived: dict[str, Any]) -> None:
         raise JobError(f"{key} would train another model than the engines run; remove it")
     if _BYPASSED.fullmatch(name):
         raise JobError(f"{key} belongs to a part of Megatron that vime does not use; remove it")
+    if name.startswith("moe_") and not provider.num_moe_experts:
+        raise JobError(f"{key} does nothing, since the model has no experts; remove it")
+    if (needed := _ONLY_WITH_RECOMPUTE.get(name)) and needed != provider.recompute_granularity:
+        raise JobError(f"{key} does nothing unless train.recompute is {needed}")
 
 
 def _parse(name: str, value: Any, provider: Any) -> Any:
     """A setting that the device added has no annotation, so its value is taken as it is."""
-    kind = next((field.type for field in dataclasses.fields(provider) if field.name == name), Any)
+    kind: Any = next((field.type for field in dataclasses.fields(provider) if field.name == name), Any)
     if isinstance(kind, type) and issubclass(kind, Enum):
         if str(value) not in kind.__members__:
             raise JobError(

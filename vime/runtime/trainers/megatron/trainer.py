@@ -18,9 +18,9 @@ from vime.runtime.trainers.base import Residency
 from vime.runtime.trainers.megatron import checkpoint
 from vime.runtime.trainers.megatron.blocks import Block, rows_of
 from vime.runtime.trainers.megatron.hugging_face import HuggingFaceWeights
-from vime.runtime.trainers.megatron.stage import Stage
 from vime.runtime.trainers.megatron.optimizer import ShardedAdamW
 from vime.runtime.trainers.megatron.provider import make_provider, refusing_bad_settings
+from vime.runtime.trainers.megatron.stage import Stage
 from vime.runtime.trainers.stash import Stash
 from vime.spec.models import Job
 

@@ -43,3 +43,4 @@ def apply() -> None:
     for name in (random.__name__, "megatron.bridge.utils.fusions"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*deprecated", module=r"megatron\.")  # Bridge's own calls
+    warnings.filterwarnings("ignore", r".*torch\.distributed\.\w+` is deprecated")  # and Megatron's

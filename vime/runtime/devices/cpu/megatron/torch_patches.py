@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 _tensor_type = torch.Tensor.type
-gloo_scatter = dist.scatter
+gloo_scatter, _gloo_all_gather = dist.scatter, dist.all_gather
 
 
 class _Stream:
@@ -45,6 +45,18 @@ def _contiguous_scatter(output: torch.Tensor, parts: list[torch.Tensor] | None =
     return gloo_scatter(output, parts and [part.contiguous() for part in parts], **kwargs)
 
 
+def _uneven_all_gather(
+    outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, async_op: bool = False
+) -> Any:
+    """gloo wants equal sizes, and the ranks that share an expert each bring another number of tokens."""
+    if all(output.shape == own.shape for output in outputs):
+        return _gloo_all_gather(outputs, own, group, async_op)
+    outputs[dist.get_rank(group)].copy_(own)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+    return None
+
+
 def apply() -> None:
     stream = _Stream()
     replacements: dict[Any, dict[str, Any]] = {
@@ -60,7 +72,7 @@ def apply() -> None:
             "get_rng_state": torch.get_rng_state,
         },
         torch.cuda.random: {"get_rng_state": lambda device=None: torch.get_rng_state()},
-        dist: {"scatter": _contiguous_scatter},
+        dist: {"scatter": _contiguous_scatter, "all_gather": _uneven_all_gather},
     }
     for owner, attributes in replacements.items():
         for name, replacement in attributes.items():

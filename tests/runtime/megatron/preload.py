@@ -1,0 +1,5 @@
+"""Imported by the ranks' fork server. It patches nothing: each rank does that for itself."""
+
+from vime.runtime.devices.cpu.megatron.imports import import_megatron
+
+import_megatron()
