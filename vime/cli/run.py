@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:  # noqa: RET503 (exec does not return)
     [spec] = checked_specs([args.spec], args.overrides)
     job, output, nodes = spec.job, Output.of(spec.job), nodes_of(spec.job)
     if len(nodes) > 1 or job.cluster.slurm:
@@ -48,4 +48,4 @@ def run(args: argparse.Namespace) -> int:
     script = output.launch / "nodes" / nodes[0].name / ("docker.sh" if job.container else "launch.sh")
     # The scripts find vime and ray on PATH, and this environment need not be activated.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-    os.execvpe("bash", ["bash", script, *args.flags], os.environ | {"PATH": path})
+    os.execvpe("bash", ["bash", str(script), *args.flags], os.environ | {"PATH": path})

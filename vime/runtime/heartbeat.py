@@ -3,7 +3,7 @@
 import os
 import time
 
-from vime.runtime.supervisor.plan import PROGRESS_FILE_VARIABLE
+from vime.runtime.supervisor.plan import PROGRESS_FILE, SCRATCH_VARIABLE
 
 _last = ("", 0.0)
 
@@ -12,7 +12,7 @@ def report_progress(activity: str) -> None:
     """Call when a load, a sample, a micro-batch or a save begins or ends. A stall is blamed on `activity`."""
     global _last
     now = time.monotonic()
-    if (path := os.environ.get(PROGRESS_FILE_VARIABLE)) and (activity != _last[0] or now - _last[1] > 0.2):
+    if (folder := os.environ.get(SCRATCH_VARIABLE)) and (activity != _last[0] or now - _last[1] > 0.2):
         _last = (activity, now)
-        with open(path, "w", encoding="utf-8", errors="replace") as file:
+        with open(os.path.join(folder, PROGRESS_FILE), "w", encoding="utf-8", errors="replace") as file:
             file.write(activity)

@@ -28,7 +28,7 @@ def decide(job: Job, is_fresh: bool, accepts_changes: bool, is_restart: bool = F
     if final and not differences(final.settings, settings) and _is_long_enough(job, output, final):
         return Start(final, is_finished=True)
 
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for folder in saved_checkpoints(output):
         try:
             saved = Manifest.read(folder)

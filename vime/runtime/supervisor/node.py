@@ -17,7 +17,15 @@ from typing import IO
 
 from .control import StopRequest
 from .network import is_port_free
-from .plan import JOB_FILE, PROGRESS_FILE_VARIABLE, USER_HOME_VARIABLE, Plan, head_address, own_address
+from .plan import (
+    JOB_FILE,
+    PROGRESS_FILE,
+    SCRATCH_VARIABLE,
+    USER_HOME_VARIABLE,
+    Plan,
+    head_address,
+    own_address,
+)
 from .processes import describe_exit, end_descendants, log_tail, spawn
 from .verdict import Verdict, crash, failure
 
@@ -40,6 +48,8 @@ class Node:
         for name, content in plan.files.items():
             (self.scratch / name).write_bytes(content)
         self.job_file = self.scratch / JOB_FILE
+        self.round_folder = self.scratch / "round"
+        self.round_folder.mkdir()
         self.env = self._job_environment()
 
     def __enter__(self) -> "Node":
@@ -125,7 +135,7 @@ class Node:
 
     def progress(self) -> tuple[int, str]:
         """A stamp that changes whenever a process of this node gets on, and what that process is doing."""
-        path = Path(self.env[PROGRESS_FILE_VARIABLE])
+        path = self.round_folder / PROGRESS_FILE
         try:
             return path.stat().st_mtime_ns, path.read_text(errors="replace")
         except FileNotFoundError:
@@ -139,7 +149,9 @@ class Node:
             with contextlib.suppress(OSError):
                 target = self.log.with_name(f"{self.plan.node}-ray")
                 shutil.copytree(self.scratch / "ray/session_latest/logs", target, dirs_exist_ok=True)
-        shutil.rmtree(self.scratch / "ray", ignore_errors=True)
+        for folder in (self.scratch / "ray", self.round_folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        self.round_folder.mkdir(exist_ok=True)
 
     def _job_environment(self) -> dict[str, str]:
         addresses = filter(None, ["localhost", "127.0.0.1", head_address(), *self.plan.addresses.values()])
@@ -157,7 +169,7 @@ class Node:
             "AUTOSCALER_METRIC_PORT": str(self.plan.ports["autoscaler_metrics"]),
             "DASHBOARD_METRIC_PORT": str(self.plan.ports["dashboard_metrics"]),
             USER_HOME_VARIABLE: os.path.expanduser("~"),
-            PROGRESS_FILE_VARIABLE: str(self.scratch / "progress"),
+            SCRATCH_VARIABLE: str(self.round_folder),
         }
         if own_address() == "127.0.0.1":
             env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or Ray swaps loopback for an outward address

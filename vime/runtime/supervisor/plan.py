@@ -13,9 +13,10 @@ from .verdict import failure
 NODE_ADDRESS_VARIABLE = "VIME_NODE_ADDRESS"
 HEAD_ADDRESS_VARIABLE = "VIME_HEAD_ADDRESS"
 # Set by the supervisor.
-PROGRESS_FILE_VARIABLE = "VIME_PROGRESS_FILE"
+SCRATCH_VARIABLE = "VIME_SCRATCH"  # a private folder on this node, emptied at each restart
 USER_HOME_VARIABLE = "VIME_USER_HOME"
 
+PROGRESS_FILE = "progress"
 JOB_FILE = "job.json"
 RUNTIME_ENV_FILE = "runtime-env.json"
 
@@ -92,8 +93,8 @@ class Plan:
             "node_metrics",
         ]
         if self.node == self.head:
-            names += ["ray", "dashboard", "ray_client", "autoscaler_metrics", "dashboard_metrics"]
-            names += ["trainer", "weight_sync"]
+            names += ["ray", "ray_client", "autoscaler_metrics", "trainer", "weight_sync"]
+            names += ["dashboard", "dashboard_metrics"] if self.job["cluster"]["dashboard"] else []
         engines = {
             f"engine {e['index']}": e["port"] for e in self.layout["engines"] if e["node"] == self.node
         }

@@ -13,6 +13,7 @@ from vime.runtime.heartbeat import report_progress
 from vime.runtime.model_files import model_folder
 from vime.runtime.trainers.base import Residency, Trainer
 from vime.runtime.trainers.model_export import write_model
+from vime.runtime.transports.completeness import whole_model
 from vime.runtime.transports.gloo import open_store
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
@@ -62,7 +63,7 @@ class TrainerRank:
 
     def send_weights(self) -> None:
         report_progress("sending weights to the engines")
-        self.transport.send(self.trainer.export())
+        self.transport.send(whole_model(self.trainer.export(), model_folder(self.compiled.job.model.path)))
 
     def keep_on_device(self, what: Residency) -> None:
         self.trainer.keep_on_device(what)

@@ -29,7 +29,7 @@ export TRANSFORMERS_VERBOSITY=error
 # The supervisor locks the output, checks this node, runs the Ray command below, waits for every node
 # and runs the job. At the end it stops what it started, and nothing else.
 exec vime supervisor start --job "$job_dir/job.json" --node local "$@" --ray \
-	ray start --block --disable-usage-stats \
+	ray start --block --disable-usage-stats --log-color false \
 	--head --port 21000 --ray-client-server-port 21003 \
 	--dashboard-host 127.0.0.1 --dashboard-port 21001 \
 	--node-ip-address "$VIME_NODE_ADDRESS" \

@@ -16,7 +16,7 @@ def packed_attention(
     scale: float,
 ) -> Tensor:
     def sequences(tensor: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
-        return tensor.transpose(0, 1).unsqueeze(0).split(list(lengths), dim=2)
+        return torch.split(tensor.transpose(0, 1).unsqueeze(0), list(lengths), dim=2)
 
     outputs = []
     for q, k, v in zip(

@@ -101,6 +101,10 @@ def _config(job: Job) -> Any:
         setattr(config, name, value)
     if config.model_type not in MODEL_TYPES:
         raise JobError(f"the model is a {config.model_type}, and fsdp trains only {', '.join(MODEL_TYPES)}")
+    if config.attention_dropout:
+        raise JobError(
+            "dropout would change the policy between passes; set train.backend_args.attention_dropout: 0"
+        )
     if getattr(config, "sliding_window", None):
         raise JobError("the model uses sliding-window attention, which packed micro-batches do not support")
     return config
