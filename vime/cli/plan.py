@@ -35,14 +35,14 @@ def run(args: argparse.Namespace) -> int:
     if not report.specs or not ((has_plan := can_plan(report.specs[0].job)) or args.suggest):
         raise CommandError("there is no plan, because of the errors above")
     spec = report.specs[0]
-    result = plan(spec.job) if has_plan else {"name": spec.job.name}
+    result: Plan = plan(spec.job) if has_plan else {"name": spec.job.name}
     if args.suggest:
         result["suggestions"] = [_suggestion(found.overrides, plan(found.job)) for found in suggest(spec)]
     if args.format == "json":
         print(json.dumps(result, indent=2))
     else:
-        blocks = [_summary(result), _devices(result), _memory(result), _batch(result), _ports(result)]
-        blocks = (blocks if has_plan else []) + ([_suggestions(result, spec)] if args.suggest else [])
+        blocks = [part(result) for part in (_summary, _devices, _memory, _batch, _ports) if has_plan]
+        blocks += [_suggestions(result, spec)] if args.suggest else []
         print("\n\n".join("\n".join(block) for block in blocks))
     return int(report.has_errors)
 

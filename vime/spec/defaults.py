@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from vime import __version__
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
-from vime.spec.models.base import Section
+from vime.spec.models.base import MAX_COUNT, Section
 from vime.spec.models.cluster import Cluster, Container, Node, port_range
 from vime.spec.models.inputs import Eval, EvalSet
 from vime.spec.models.training import Algorithm, Train
@@ -27,7 +27,7 @@ def with_defaults(job: Job) -> Job:
     response_tokens, context_tokens = job.rollout.max_response_tokens, job.rollout.max_context_tokens
     # Never below 1, so that a job with no room left is still a job that the rules can explain.
     prompt_tokens = max(context_tokens - response_tokens, 1) if context_tokens else MAX_PROMPT_TOKENS
-    data = _fill(job.data, max_prompt_tokens=prompt_tokens)
+    data = _fill(job.data, max_prompt_tokens=min(prompt_tokens, MAX_COUNT))
     eval_tokens = job.eval.max_response_tokens if job.eval else None
     rollout = _fill(
         job.rollout,

@@ -1,8 +1,10 @@
 """From files and `--set` flags to a frozen job that knows where its values came from."""
 
+import gc
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,8 +59,21 @@ def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Spec:
     """Raises SpecError with every structural mistake. The rules are a separate pass."""
     path = os.fspath(path)
     layers = _Layers()
-    tree = layers.read(path, Position(path), ())
-    return _resolve(tree, overrides, layers.duplicates)
+    with _collector_paused():
+        tree, _ = layers.read(path, Position(path), ())
+        return _resolve(tree, overrides, layers.duplicates)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A tree has no cycles, and searching a large one for them would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _resolve(tree: Node, overrides: Sequence[str], duplicates: list[Finding]) -> Spec:
@@ -73,7 +88,7 @@ def _resolve(tree: Node, overrides: Sequence[str], duplicates: list[Finding]) ->
         return Spec(with_defaults(job), tree)
     paths, doubted = [fault.path for fault in faults], [fault.doubted for fault in faults]
     job = job_with_holes(data, paths, doubted) if len(faults) < MAX_FINDINGS else None
-    raise FaultySpecError([fault.finding for fault in faults], job and Spec(job, tree))
+    raise FaultySpecError([fault.finding for fault in faults], Spec(job, tree) if job else None)
 
 
 def _read_architecture(tree: Node, data: dict[str, Any]) -> list[Fault]:
@@ -108,10 +123,7 @@ class _Layers:
         self.merged: dict[str, tuple[Node, int]] = {}  # with the levels of `extends` below it
         self.num_values = 0
 
-    def read(self, path: str, named_at: Position, chain: tuple[str, ...]) -> Node:
-        return self._layer(path, named_at, chain)[0]
-
-    def _layer(self, path: str, named_at: Position, chain: tuple[str, ...]) -> tuple[Node, int]:
+    def read(self, path: str, named_at: Position, chain: tuple[str, ...]) -> tuple[Node, int]:
         identity = path if "\0" in path else os.path.realpath(path)
         if identity not in self.merged and identity in map(os.path.realpath, chain):
             message = f"`extends` runs in a circle: {' -> '.join([*chain, path])}"
@@ -128,7 +140,7 @@ class _Layers:
         extends = entries.pop("extends", None)
         tree, levels = Node(position, {}), 0
         for base in _base_names(extends.node) if extends else []:
-            layer, below = self._layer(beside(path, str(base.value)), base.position, (*chain, path))
+            layer, below = self.read(beside(path, str(base.value)), base.position, (*chain, path))
             tree, levels = merge(tree, layer), max(levels, below + 1)
         return merge(tree, Node(position, entries)), levels
 

@@ -38,6 +38,12 @@ def _too_deep(position: Position) -> SpecError:
     return refusal(position, "spec-too-large", message, "flatten them")
 
 
+def _scalar(event: yaml.ScalarEvent, position: Position) -> Node:
+    if event.style or event.tag == "tag:yaml.org,2002:str":
+        return Node(position, event.value)
+    return Node(position, None if event.value in _NULLS else Bare(event.value))
+
+
 def _weight(event: yaml.Event) -> int:
     """Long text counts as several values, or aliases of it would pass the limit and fill the memory."""
     return len(event.value) // 64 if isinstance(event, yaml.ScalarEvent) else 0
@@ -70,7 +76,8 @@ class _Builder:
 
     def _count(self, position: Position, values: int, depth: int) -> None:
         self.num_values += values
-        self.deepest = max(self.deepest, depth)
+        if depth > self.deepest:
+            self.deepest = depth
         if depth > MAX_DEPTH:
             raise _too_deep(position)
         if self.num_values > MAX_VALUES:
@@ -82,6 +89,9 @@ class _Builder:
         position = self._at(event)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), position, path)
+        if isinstance(event, yaml.ScalarEvent) and not (event.anchor or event.tag):
+            self._count(position, 1 + _weight(event), len(path))
+            return _scalar(event, position)  # by far the most common, so it skips what follows
         values_before, deepest_outside, self.deepest = self.num_values, self.deepest, 0
         self._count(position, 1 + _weight(event), len(path))
         tag = getattr(event, "tag", None)
@@ -89,9 +99,7 @@ class _Builder:
             message = f"the YAML tag {tag} means nothing in a spec"
             raise refusal(position, "yaml-syntax", message, "quote text that starts with `!`", dotted(path))
         if isinstance(event, yaml.ScalarEvent):
-            is_bare = not event.style and tag != "tag:yaml.org,2002:str"
-            text = event.value
-            node = Node(position, text if not is_bare else None if text in _NULLS else Bare(text))
+            node = _scalar(event, position)
         elif isinstance(event, yaml.SequenceStartEvent):
             items = enumerate(self._until(yaml.SequenceEndEvent))
             node = Node(position, [self._node(item, (*path, index)) for index, item in items])
@@ -114,8 +122,7 @@ class _Builder:
         while not isinstance(event := next(self.events), end):
             yield event
 
-    def _key(self, event: yaml.Event, path: KeyPath) -> str:
-        position = self._at(event)
+    def _key(self, event: yaml.Event, position: Position, path: KeyPath) -> str:
         if not isinstance(event, yaml.ScalarEvent):
             message, hint = "a key must be plain text", "quote text that starts with `{` or `[`"
         elif not event.style and "：" in event.value:
@@ -123,7 +130,7 @@ class _Builder:
         elif not event.style and event.value[:1].isspace():
             message, hint = "a wide or no-break space stands before this key", "use plain spaces"
         else:
-            self._count(position, _weight(event), len(path))
+            self.num_values += _weight(event)
             return event.value
         raise refusal(position, "yaml-syntax", message, hint, dotted(path))
 
@@ -132,7 +139,7 @@ class _Builder:
         merged: dict[str, Entry] = {}
         for event in self._until(yaml.MappingEndEvent):
             position = self._at(event)
-            key = self._key(event, path)
+            key = self._key(event, position, path)
             node = self._node(next(self.events), (*path, key))
             if key == "<<":
                 for name, entry in _merge_key_entries(node, path):

@@ -15,7 +15,9 @@ _SLIPS = [
     (re.compile(rf"(?:{_KEY}|[^#\"']*[{{,] *\w+) *(：)", re.ASCII), FULL_WIDTH_COLON, USE_ASCII_COLON),
     (re.compile(r" *(\t)\s*[^\s#]"), "a tab cannot indent YAML", "indent with spaces"),
     (re.compile(r" *([\xa0\u3000])"), "a wide or no-break space cannot indent YAML", "use plain spaces"),
+    (re.compile(rf"{_KEY}:([\xa0\u3000])", re.ASCII), "this is a wide or no-break space", "use a plain one"),
     (re.compile(rf"{_KEY}(:)[^\s/]", re.ASCII), "a key's colon needs a space after it", "add the space"),
+    (re.compile(r"(```)"), "this is a Markdown fence", "remove it, and the one that closes it"),
     (re.compile(r"(<{7}|={7}|>{7})"), "this is a merge conflict's marker", "finish the merge"),
 ]
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")

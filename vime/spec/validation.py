@@ -94,14 +94,15 @@ def _finding(tree: Node, path: KeyPath, error: ErrorDetails) -> Finding:
     if error["type"] == "faulty":
         what, hint = error["ctx"]["what"], error["ctx"]["hint"]
         return Finding(entry.key_position, "error", "invalid-value", key, f"{key} {what}", hint)
-    expected, hint = _expectation(error)
+    expected, advice = _expectation(error)
+    hint = advice or _description(path)
     position = entry.key_position if "[key]" in error["loc"] else entry.node.position
     message = f"{key} must be {expected}, not {_shown(error['input'])}"
     if isinstance(error["input"], str) and "：" in error["input"] and "map" in expected:
         message, hint = f"{message}: {FULL_WIDTH_COLON}", USE_ASCII_COLON
     elif isinstance(error["input"], str) and "，" in error["input"]:
         hint = "a full-width comma (，) does not separate items; type an ASCII comma"
-    return Finding(position, "error", "invalid-value", key, message, hint or _description(path))
+    return Finding(position, "error", "invalid-value", key, message, hint)
 
 
 def _expectation(error: ErrorDetails) -> tuple[str, str | None]:

@@ -116,7 +116,10 @@ def format_size(size: int) -> str:
     return f"{size // 1024**power}{_UNITS[power]}"
 
 
-Count = Annotated[int, Field(ge=1, le=10**9)]
+MAX_COUNT = 10**9
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+# For a key whose default is a sum or a product of counts.
+Total = Annotated[int, Field(ge=1, le=MAX_COUNT**2)]
 Text = Annotated[str, matching(r"[^\0]*", "text without a NUL character")]
 NonEmptyText = Annotated[str, matching(r"[^\0]+", "text that is not empty and has no NUL character")]
 Paths = Annotated[

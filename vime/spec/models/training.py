@@ -9,6 +9,7 @@ from vime.spec.models.base import (
     Arguments,
     Count,
     Section,
+    Total,
     derived,
     key,
     matching,
@@ -27,7 +28,7 @@ class Rollout(Section):
     prompts_per_step: Count = key(32, "Prompts in a step.")
     samples_per_prompt: Count = key(8, "Responses to each prompt, which are compared with each other.")
     max_response_tokens: Count = key(2048, "The longest response.")
-    max_context_tokens: Count = derived(
+    max_context_tokens: Total = derived(
         "The longest prompt and response together. Default: their sum, with eval's response if it is longer."
     )
     temperature: float = key(1.0, "The sampling temperature. The trainer divides its logits by it too.", ge=0)
@@ -89,7 +90,7 @@ class Train(Section):
     devices: Count = derived("Devices that train. Default: half of all; colocated, all.")
     steps: Count | None = key(None, "How long to train. A step is one rollout and its updates.")
     epochs: Count | None = key(None, "How long to train, in passes over the data, instead of steps.")
-    samples_per_update: Count = derived("Samples in an optimizer update. Default: all of a step's.")
+    samples_per_update: Total = derived("Samples in an optimizer update. Default: all of a step's.")
     max_tokens_per_device: Count = key(8192, "A micro-batch's packing budget. It does not change the result.")
     recompute: Annotated[Literal["full", "selective", "none"], ANY_CASE] = derived(
         "Activations to compute again instead of keeping. Default: full; none on cpu."

@@ -37,7 +37,7 @@ def trainer_memory(job: Job) -> Problems:
     shape, capacity = job.model.shape, job.hardware.device_memory
     if not shape or not capacity or (phase := memory.training(job, shape)).total <= capacity:
         return
-    savings = {
+    savings: dict[str, dict[str, object]] = {
         "train.offload.optimizer: true": {"train.offload.optimizer": True},
         "train.recompute: full": {"train.recompute": "full"},
     }

@@ -11,7 +11,6 @@ from vime.spec.presets import Thinking, find_preset
 from vime.spec.rules.base import Problems, error, rule, warning
 
 MIN_THINKING_TOKENS = 8192
-_MOUNT_MODES = {"ro", "rw", "z", "Z", "shared", "slave", "private", "rshared", "rslave", "rprivate"}
 
 
 def _each(key: str, paths: str | tuple[str, ...]) -> dict[str, str]:
@@ -181,11 +180,10 @@ def path_syntax(job: Job) -> Problems:
             yield error(key, f"PYTHONPATH would split {path!r} at its colon", "list each folder as an item")
     targets: dict[str, str] = {}
     for key, mount in _each("container.mounts", job.container.mounts if job.container else ()).items():
-        parts = mount.split(":")
-        modes = set(parts[2].split(",")) if len(parts) == 3 else set()
-        if len(parts) > 3 or not all(map(posixpath.isabs, parts[:2])) or not modes <= _MOUNT_MODES:
+        parts = re.sub(r":r[ow]$", "", mount).split(":")
+        if len(parts) > 2 or not all(map(posixpath.isabs, parts)):
             yield error(key, f"{mount!r} is not a mount", "write /path, /host:/inside or /host:/inside:ro")
-        elif (inside := posixpath.normpath(parts[:2][-1])) == "/":
+        elif (inside := posixpath.normpath(parts[-1])) == "/":
             yield error(key, "nothing can be mounted over the container's root", "mount the folders below it")
         elif targets.setdefault(inside, mount) != mount:
             yield error(key, f"{targets[inside]} and {mount} both mount {inside}", "keep one")

@@ -57,6 +57,7 @@ DERIVED_BACKEND_ARGS: dict[str, dict[str, str | None]] = {
         ),
     },
 }
+_DERIVED_DOCKER_FLAGS = {"--name", "--net", "--network", "--entrypoint", "--restart"}
 
 
 def argument_name(written: str) -> str:
@@ -117,13 +118,16 @@ def _transformers_settings(job: Job) -> Problems:
 
 @rule("error")
 def derived_argument(job: Job) -> Problems:
-    """`engine_args` or `backend_args` repeats something that vime derives.
+    """`engine_args`, `backend_args` or `container.args` repeats something that vime derives.
 
     The layout, the rules and the weight sync rely on vime's value. Change the key that it comes from.
 
     Fails: rollout.engine_args.tensor_parallel_size=2
     Passes: rollout.devices_per_engine=2
     """
+    for index, word in enumerate(job.container.args if job.container else ()):
+        if (flag := word.partition("=")[0]) in _DERIVED_DOCKER_FLAGS:
+            yield error(f"container.args.{index}", f"docker.sh decides {flag} itself", "remove it")
     for section, arguments, table in (
         ("rollout.engine_args", job.rollout.engine_args, DERIVED_ENGINE_ARGS),
         ("train.backend_args", job.train.backend_args, DERIVED_BACKEND_ARGS[job.train.backend]),
