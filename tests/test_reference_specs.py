@@ -1,0 +1,179 @@
+"""The reference specs keep the settings of the runbooks that they replace."""
+
+from functools import reduce
+from pathlib import Path
+
+import pytest
+
+from vime.spec.layout import Layout
+from vime.spec.lint import lint
+from vime.spec.loader import load
+
+SPECS = Path(__file__).parents[1] / "specs"
+
+MEGATRON = {
+    "placement": "decoupled",
+    "data.label_key": "label",
+    "data.chat_template": True,
+    "data.shuffle": True,
+    "rollout.prompts_per_step": 32,
+    "rollout.samples_per_prompt": 8,
+    "rollout.temperature": 1.0,
+    "rollout.memory_fraction": 0.6,
+    "train.backend": "megatron",
+    "train.samples_per_update": 256,
+    "train.recompute": "full",
+    "train.parallel.pipeline": 1,
+    "train.parallel.context": 1,
+    "train.parallel.expert_tensor": 1,
+    "train.optimizer.lr": 1e-6,
+    "train.optimizer.schedule": "constant",
+    "train.optimizer.weight_decay": 0.1,
+    "train.optimizer.betas": (0.9, 0.98),
+    "algorithm.clip_low": 0.2,
+    "algorithm.clip_high": 0.28,
+    "algorithm.kl_loss_coef": 0,
+    "algorithm.entropy_coef": 0,
+    "algorithm.loss_average": "sample",
+}
+QWEN3_4B = MEGATRON | {
+    "cluster.hardware": "a3",
+    "reward": "math",
+    "rollout.devices": 4,
+    "rollout.devices_per_engine": 4,
+    "rollout.max_response_tokens": 2048,
+    "rollout.max_context_tokens": 4096,
+    "rollout.generate": None,
+    "train.devices": 4,
+    "train.steps": 200,
+    "train.max_tokens_per_device": 8192,
+    "train.parallel.tensor": 4,
+    "train.parallel.sequence": False,
+    "train.offload.optimizer": False,
+}
+VERL = {
+    "placement": "colocated",
+    "data.label_key": "reward_model.ground_truth",
+    "train.backend": "fsdp",
+    "train.recompute": "full",
+    "train.offload.reference": True,
+    "train.optimizer.lr": 1e-6,
+    "train.optimizer.weight_decay": 0.01,
+    "train.optimizer.betas": (0.9, 0.999),
+    "algorithm.clip_low": 0.2,
+    "algorithm.clip_high": 0.2,
+    "algorithm.kl_loss_coef": 0.001,
+    "algorithm.kl_type": "low_var_kl",
+    "algorithm.entropy_coef": 0,
+    "algorithm.loss_average": "token",
+    "eval.temperature": 0,
+    "eval.at_start": True,
+}
+RUNBOOKS = {
+    "qwen3-4b": QWEN3_4B,
+    "qwen3-4b-colocated": QWEN3_4B | {"placement": "colocated", "train.devices": 8, "rollout.devices": 8},
+    "qwen3-4b-multi-agent": QWEN3_4B | {"rollout.generate": "multi_agent", "rollout.eager": True},
+    "qwen3-30b-a3b": MEGATRON
+    | {
+        "cluster.hardware": "a2",
+        "reward": "deepscaler",
+        "rollout.devices": 8,
+        "rollout.devices_per_engine": 4,
+        "rollout.expert_parallel": True,
+        "rollout.max_response_tokens": 8192,
+        "rollout.max_context_tokens": 20480,
+        "train.devices": 8,
+        "train.steps": 10,
+        "train.max_tokens_per_device": 20480,
+        "train.parallel.tensor": 4,
+        "train.parallel.expert": 8,
+        "train.parallel.sequence": True,
+        "train.offload.optimizer": True,
+    },
+    "qwen3-32b": MEGATRON
+    | {
+        "cluster.hardware": "a3",
+        "model.weights": "/models/Qwen3-32B_torch_dist",
+        "data.prompt_key": "question",
+        "reward": "deepscaler",
+        "rollout.devices": 8,
+        "rollout.devices_per_engine": 2,
+        "rollout.memory_fraction": 0.8,  # the runbook's 0.6 leaves little cache
+        "rollout.max_response_tokens": 2048,
+        "rollout.eager": True,
+        "train.devices": 8,
+        "train.steps": 20,
+        "train.parallel.tensor": 8,
+        "train.parallel.sequence": True,
+        "train.offload.optimizer": True,
+    },
+    "qwen3-8b-fsdp": VERL
+    | {
+        "data.max_prompt_tokens": 512,
+        "reward": "dapo",
+        "rollout.devices_per_engine": 2,
+        "rollout.memory_fraction": 0.6,
+        "rollout.prompts_per_step": 256,
+        "rollout.samples_per_prompt": 5,
+        "rollout.max_response_tokens": 1024,
+        "train.devices": 8,
+        "train.epochs": 15,
+        "train.samples_per_update": 64 * 5,
+        "eval.every": 5,
+        "checkpoint.every": 5,
+    },
+    "qwen3-32b-fsdp": VERL
+    | {
+        "data.max_prompt_tokens": 2048,
+        "data.shuffle": False,
+        "reward": "gsm8k",
+        "rollout.devices_per_engine": 4,
+        "rollout.memory_fraction": 0.7,
+        "rollout.prompts_per_step": 1024,
+        "rollout.samples_per_prompt": 4,
+        "rollout.max_response_tokens": 2048,
+        "rollout.engine_args": {"enable_chunked_prefill": True, "max_num_batched_tokens": 32768},
+        "train.devices": 32,
+        "train.epochs": 50,
+        "train.samples_per_update": 64 * 4,
+        "train.parallel.context": 4,
+        "train.offload.parameters": True,
+        "eval.every": 50,
+    },
+}
+NODES = {"qwen3-30b-a3b": 2, "qwen3-32b-fsdp": 4}
+
+each_job = pytest.mark.parametrize("name", RUNBOOKS)
+
+
+def test_every_reference_spec_is_listed_here():
+    assert {path.stem for path in SPECS.glob("qwen3-*.yaml")} == set(RUNBOOKS)
+
+
+def test_the_specs_lint_together_without_a_finding():
+    assert lint([str(path) for path in SPECS.glob("*.yaml")]).findings == []
+
+
+@each_job
+def test_a_spec_is_short(name):
+    assert len((SPECS / f"{name}.yaml").read_text().splitlines()) <= 40
+
+
+@each_job
+def test_a_spec_keeps_its_runbooks_settings(name):
+    job = load(SPECS / f"{name}.yaml").job
+    assert {key: reduce(getattr, key.split("."), job) for key in RUNBOOKS[name]} == RUNBOOKS[name]
+    assert job.name == name
+    assert len(Layout.of(job).nodes) == NODES.get(name, 1)
+
+
+@each_job
+def test_a_job_saves_before_its_end_and_leaves_room_for_its_prompts(name):
+    job = load(SPECS / f"{name}.yaml").job
+    assert job.checkpoint.every < (job.train.steps or 350)  # 50 epochs of GSM8K, the shorter of the two
+    assert job.data.max_prompt_tokens >= 512
+    assert job.data.max_prompt_tokens + job.rollout.max_response_tokens <= job.rollout.max_context_tokens
+
+
+def test_gsm8ks_bare_questions_ask_for_the_box_that_deepscaler_reads():
+    assert "\\boxed{}" in load(SPECS / "qwen3-32b.yaml").job.data.prompt_suffix
