@@ -1,7 +1,7 @@
 """YAML text as a tree. Built from the parser's events, so a limit is enforced before the work is done."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -12,6 +12,8 @@ from vime.spec.tree import Bare, Entry, KeyPath, Node, dotted
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
+# Long text counts as several values, or aliases of it would pass the limit and fill the memory.
+_TEXT_PER_VALUE = 64
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = {"", "~", "null", "Null", "NULL"}
 
@@ -44,11 +46,6 @@ def _scalar(event: yaml.ScalarEvent, position: Position) -> Node:
     return Node(position, None if event.value in _NULLS else Bare(event.value))
 
 
-def _weight(event: yaml.Event) -> int:
-    """Long text counts as several values, or aliases of it would pass the limit and fill the memory."""
-    return len(event.value) // 64 if isinstance(event, yaml.ScalarEvent) else 0
-
-
 class _Builder:
     def __init__(self, events: Iterator[yaml.Event], file: str) -> None:
         self.events = events
@@ -71,8 +68,8 @@ class _Builder:
         return root
 
     def _at(self, event: yaml.Event) -> Position:
-        assert event.start_mark is not None
-        return Position(self.file, event.start_mark.line + 1, event.start_mark.column + 1)
+        mark: Any = event.start_mark
+        return Position(self.file, mark.line + 1, mark.column + 1)
 
     def _count(self, position: Position, values: int, depth: int) -> None:
         self.num_values += values
@@ -85,15 +82,15 @@ class _Builder:
             raise refusal(position, "spec-too-large", message, "remove aliases that repeat other aliases")
 
     def _node(self, event: yaml.Event, path: KeyPath) -> Node:
-        assert isinstance(event, yaml.NodeEvent)
         position = self._at(event)
+        if isinstance(event, yaml.ScalarEvent) and not (event.anchor or event.tag):
+            self._count(position, 1 + len(event.value) // _TEXT_PER_VALUE, len(path))
+            return _scalar(event, position)  # by far the most common, so it skips what follows
+        assert isinstance(event, yaml.NodeEvent)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), position, path)
-        if isinstance(event, yaml.ScalarEvent) and not (event.anchor or event.tag):
-            self._count(position, 1 + _weight(event), len(path))
-            return _scalar(event, position)  # by far the most common, so it skips what follows
         values_before, deepest_outside, self.deepest = self.num_values, self.deepest, 0
-        self._count(position, 1 + _weight(event), len(path))
+        self._count(position, 1 + len(getattr(event, "value", "")) // _TEXT_PER_VALUE, len(path))
         tag = getattr(event, "tag", None)
         if tag and not tag.startswith("tag:yaml.org,2002:"):
             message = f"the YAML tag {tag} means nothing in a spec"
@@ -130,7 +127,7 @@ class _Builder:
         elif not event.style and event.value[:1].isspace():
             message, hint = "a wide or no-break space stands before this key", "use plain spaces"
         else:
-            self.num_values += _weight(event)
+            self.num_values += len(event.value) // _TEXT_PER_VALUE
             return event.value
         raise refusal(position, "yaml-syntax", message, hint, dotted(path))
 

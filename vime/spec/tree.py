@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vime.spec.findings import Position
@@ -35,8 +34,7 @@ class Entry(NamedTuple):
     node: "Node"
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(NamedTuple):
     """A map, a list, text, or None for YAML's null."""
 
     position: Position
@@ -74,10 +72,10 @@ def merge(base: Node, over: Node, path: KeyPath = ()) -> Node:
     is_reward = path[-1:] == ("reward",) and (len(path) == 1 or path[0] == "eval")
     if is_reward or not (isinstance(base.value, dict) and isinstance(over.value, dict)):
         return over
-    entries = dict(base.value)
-    for key, entry in over.value.items():
-        node = merge(entries[key].node, entry.node, (*path, key)) if key in entries else entry.node
-        entries[key] = Entry(entry.key_position, node)
+    entries = base.value | over.value
+    for key in base.value.keys() & over.value.keys():
+        key_position, node = over.value[key]
+        entries[key] = Entry(key_position, merge(base.value[key].node, node, (*path, key)))
     return Node(over.position, entries)
 
 

@@ -38,7 +38,7 @@ class Fault(NamedTuple):
 def validate(tree: Node, data: dict[str, Any]) -> tuple[Job | None, list[Fault]]:
     job, errors = None, []
     try:
-        job = Job.model_validate(data)
+        job = Job.model_validate(_trimmed(data, ()))
     except ValidationError as failure:
         errors = [(_path(error), error) for error in failure.errors(include_url=False)[:MAX_FINDINGS]]
     unknown = [path for path, error in errors if error["type"] == "extra_forbidden"]
@@ -54,6 +54,15 @@ def validate(tree: Node, data: dict[str, Any]) -> tuple[Job | None, list[Fault]]
     return job, faults
 
 
+def _trimmed(data: Any, path: KeyPath) -> Any:
+    """Without the unknown keys beyond those that will be reported: pydantic is slow to describe them."""
+    if not isinstance(data, dict) or not (fields := fields_at(path)) or path == ("model", "architecture"):
+        return data
+    unknown = islice((name for name in data if name not in fields), MAX_FINDINGS)
+    known = {name: _trimmed(data[name], (*path, name)) for name in fields if name in data}
+    return known | {name: data[name] for name in unknown}
+
+
 def _unknown_null_keys(node: Node, path: KeyPath) -> Iterator[KeyPath]:
     """A null is dropped before the models see it, but its key may still be a typo."""
     if isinstance(node.value, list) and path == ("cluster", "nodes"):
@@ -63,7 +72,7 @@ def _unknown_null_keys(node: Node, path: KeyPath) -> Iterator[KeyPath]:
         for name, (_, inner) in node.value.items():
             if inner.value is None and fields_at(path) and name not in fields_at(path):
                 yield (*path, name)
-            elif isinstance(inner.value, dict | list) and len(path) < 4:
+            elif isinstance(inner.value, (dict, list)) and len(path) < 4:
                 yield from _unknown_null_keys(inner, (*path, name))
 
 
