@@ -17,20 +17,20 @@ def slow(*values, id):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "changes", "tolerance"),
+    ("model_type", "changes"),
     [
-        pytest.param("qwen3_moe", TWO_WIDE, TOLERANCE, id="moe-tensor"),
-        slow("qwen3_moe", EXPERTS, TOLERANCE, id="moe-expert"),
-        slow("qwen2", {}, TOLERANCE, id="qwen2-two-engines"),
-        slow("llama", TWO_WIDE | {"env.OMP_NUM_THREADS": "2"}, TOLERANCE, id="llama-tensor-threads"),
-        slow("qwen3_moe", EXPERTS | {"model.dtype": "bfloat16"}, 0.3, id="bf16"),
+        pytest.param("qwen3_moe", TWO_WIDE, id="moe-tensor"),
+        slow("qwen3_moe", EXPERTS, id="moe-expert"),
+        slow("qwen2", {}, id="qwen2-two-engines"),
+        slow("llama", TWO_WIDE | {"env.OMP_NUM_THREADS": "2"}, id="llama-tensor-threads"),
     ],
 )
-def test_decoupled(tmp_path, model_type, changes, tolerance):
-    with serving(tmp_path, model_type, {"cluster.devices_per_node": 4} | changes) as servers:
-        assert servers.gap_to(servers.first_model) < tolerance
+def test_decoupled(tmp_path, model_type, changes):
+    shape = {"hidden_size": 128} if model_type == "qwen2" else {}  # the CPU's attention has no heads of 16
+    with serving(tmp_path, model_type, {"cluster.devices_per_node": 4} | changes, **shape) as servers:
+        assert servers.gap_to(servers.first_model) < TOLERANCE
         for _ in range(2):
-            assert servers.gap_to(servers.update_to_a_new_model()) < tolerance
+            assert servers.gap_to(servers.update_to_a_new_model()) < TOLERANCE
         assert servers.gap_to(servers.first_model) > 0.5
 
 
@@ -62,3 +62,19 @@ def test_colocated(tmp_path, model_type, changes, tied):
         take_turn(None)  # without an update, the weights are gone and every token is as likely as another
         reply = servers.run(lambda pool: pool.generate(PROMPT, SAMPLING))
         assert reply.log_probs == pytest.approx([-math.log(64)] * len(reply.tokens))
+
+
+@pytest.mark.slow
+def test_in_bf16_weights_that_are_sent_equal_weights_that_are_loaded(tmp_path):
+    """Held against vLLM itself: rounding can choose another expert than transformers does in fp32."""
+    changes = EXPERTS | {"cluster.devices_per_node": 4, "model.dtype": "bfloat16"}
+    with serving(tmp_path, "qwen3_moe", changes) as servers:
+
+        def reply_after_sending(model):
+            if model:
+                servers.update({name: tensor.bfloat16() for name, tensor in weights_of(model).items()})
+            return servers.run(lambda pool: pool.generate(PROMPT, SAMPLING | {"seed": 0}))
+
+        loaded = reply_after_sending(None)
+        assert reply_after_sending(servers.new_model()) != loaded
+        assert reply_after_sending(servers.first_model) == loaded
