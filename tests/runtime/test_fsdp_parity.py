@@ -71,7 +71,7 @@ def test_uneven_sample_counts(model, loss_average):
 
 @pytest.mark.parametrize(("family", "is_tied"), [("llama", True), ("qwen2", False), ("qwen3_moe", False)])
 def test_model_families(tmp_path, family, is_tied):
-    folder = make_model(tmp_path, family, tie_word_embeddings=is_tied)
+    folder = make_model(tmp_path, family, tie_word_embeddings=is_tied, pad_token_id=5)
     assert_parity(parity_job(folder, 2, {"train.parallel.context": 2}))
 
 

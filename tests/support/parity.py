@@ -69,7 +69,9 @@ class PlainGrpo:
         """`weights` and `reference` are Hugging Face folders, for jobs that name another format."""
         self.job = job
         self.model, self.reference = (
-            AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, experts_implementation="eager")
+            AutoModelForCausalLM.from_pretrained(
+                path, dtype=torch.float32, experts_implementation="eager", pad_token_id=None
+            )
             for path in (weights or job.model.weights, reference or job.model.reference)
         )
         settings = job.train.optimizer

@@ -17,7 +17,9 @@ def model_folder(path: str) -> Path:
             raise JobError(f"the model folder {path} does not exist on this node; check `model` in the spec")
         return Path(path).absolute()
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    disable_progress_bars()
     try:
         return Path(snapshot_download(path, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
     except Exception as error:

@@ -45,8 +45,7 @@ class Actor:
             if isinstance(cause, JobError):
                 is_named = self.name in str(cause)
                 raise type(cause)(str(cause) if is_named else f"{self.name}: {cause}") from None
-            summary = f"{type(cause).__name__}: {str(cause).strip()[-1000:]}"
-            raise CrashError(f"{self.name} raised {summary}\nThe traceback is in {self.log}") from None
+            raise JobError(f"{self.name} could not start: {type(cause).__name__}: {cause}") from None
         except RayError as error:
             cause = (
                 "its node is down" if "node has died" in str(error) else "it was killed, or ran out of memory"
@@ -60,6 +59,7 @@ class ActorDied(CrashError):
 
 class _Holder:
     def __init__(self, log: str) -> None:
+        self.log = log
         descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         for stream in (sys.stdout, sys.stderr):
             os.dup2(descriptor, stream.fileno())
@@ -70,10 +70,14 @@ class _Holder:
     def call(self, method: str, *args: Any) -> Any:
         try:
             return getattr(self.held, method)(*args)
-        except Exception as error:
-            if not isinstance(error, JobError):
-                traceback.print_exc()
+        except JobError:
             raise
+        except BaseException as error:  # torch's checkpoints raise one that is no Exception
+            traceback.print_exc()
+            # As text: the driver may not have the library that the error's class belongs to.
+            raise CrashError(
+                f"{type(error).__name__}: {str(error).strip()[-1000:]}\nThe traceback is in {self.log}"
+            ) from None
 
 
 _RemoteHolder: Any = ray.remote(_Holder)

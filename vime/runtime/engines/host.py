@@ -53,11 +53,18 @@ class EngineHost:
     def watch(self) -> None:
         """Never returns: it raises when the server ends, or says that its own workers have."""
         assert self.process is not None
+        # Shorter than a stall, which could not say which engine is at fault.
+        patience, heard_at = self.compiled.job.stall_timeout // 2, time.monotonic()
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 raise CrashError(self._failure(describe_exit(self.process.wait(5))))
-            if self._is_healthy() is False:
+            is_healthy = self._is_healthy()
+            if is_healthy is False:
                 raise CrashError(self._failure("reports that it is no longer healthy"))
+            if is_healthy:
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > patience:
+                raise CrashError(self._failure(f"hangs: no answer in {patience} s, half of stall_timeout"))
 
     def close(self) -> None:
         if self.process is not None:

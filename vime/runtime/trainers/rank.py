@@ -1,14 +1,19 @@
 """One process of the trainer: its device, its Trainer and its Transport. It runs as a Ray actor."""
 
+import shutil
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
+from torch.distributed.checkpoint.api import CheckpointException
 
 from vime.runtime.algorithm.batch import Floats, MicroBatch, UpdateResult
 from vime.runtime.devices import Device, device_of
 from vime.runtime.engines.endpoint import Endpoint
+from vime.runtime.errors import JobError
 from vime.runtime.heartbeat import report_progress
 from vime.runtime.model_files import model_folder
 from vime.runtime.trainers.base import Residency, Trainer
@@ -28,6 +33,19 @@ def build_trainer(job: Job, device: Device) -> Trainer:
     from vime.runtime.trainers.fsdp.trainer import FsdpTrainer
 
     return FsdpTrainer(job, device)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    """torch and safetensors report a full disk in words of their own, such as "unexpected pos"."""
+    try:
+        yield
+    except (Exception, CheckpointException):
+        if shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free < 1 << 20:
+            raise JobError(
+                f"cannot write {folder}: No space left on device; free some, and start again"
+            ) from None
+        raise
 
 
 class TrainerRank:
@@ -71,7 +89,8 @@ class TrainerRank:
 
     def save(self, folder: Path) -> None:
         report_progress("saving a checkpoint")
-        self.trainer.save(folder)
+        with _writing(folder):
+            self.trainer.save(folder)
 
     def load(self, folder: Path) -> None:
         report_progress("loading a checkpoint")
@@ -80,7 +99,8 @@ class TrainerRank:
     def write_model(self, folder: Path) -> None:
         model = self.compiled.job.model
         if self.rank == 0:
-            write_model(self.trainer.export(), model_folder(model.path), model.dtype, folder)
+            with _writing(folder):
+                write_model(self.trainer.export(), model_folder(model.path), model.dtype, folder)
         else:
             deque(self.trainer.export(), maxlen=0)
 

@@ -99,6 +99,7 @@ def _config(job: Job) -> Any:
             nearest = difflib.get_close_matches(name, config.to_dict(), 1, 0)[0]
             raise JobError(f"train.backend_args.{name} is not in the model's config; did you mean {nearest}?")
         setattr(config, name, value)
+    config.pad_token_id = None  # or that token's embedding gets no gradient, though it often ends each turn
     if config.model_type not in MODEL_TYPES:
         raise JobError(f"the model is a {config.model_type}, and fsdp trains only {', '.join(MODEL_TYPES)}")
     if config.attention_dropout:

@@ -1,0 +1,95 @@
+"""`vime compile`, and what it does to a folder that is already there."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.specs import write_spec
+from vime.cli.main import main
+from vime.compile import folder as folder_module
+
+TWO_NODES = {
+    "output_root": "/runs",
+    "cluster.nodes": [{"name": "a", "address": "192.0.2.1"}, {"name": "b", "address": "192.0.2.2"}],
+}
+JOB = Path("generated/tiny")
+
+
+@pytest.fixture(autouse=True)
+def compiled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_spec(Path("job.yaml"), TWO_NODES)
+    assert main(["compile", "job.yaml"]) == 0
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path("generated").rglob("*") if path.is_file()}
+
+
+def test_check_passes_then_fails_with_a_diff_and_writes_nothing(capsys):
+    before = contents()
+    assert main(["compile", "--check", "job.yaml"]) == 0
+    assert main(["compile", "--check", "job.yaml", "--set", "seed=7"]) == 1
+    assert '-    "seed": 1234,\n+    "seed": 7,\n' in capsys.readouterr().out
+    assert contents() == before
+
+
+def test_check_notices_a_script_that_cannot_be_run_and_compile_mends_it():
+    (JOB / "nodes/a/launch.sh").chmod(0o644)
+    assert main(["compile", "--check", "job.yaml"]) == 1
+    assert main(["compile", "job.yaml"]) == 0
+    assert main(["compile", "--check", "job.yaml"]) == 0
+
+
+def test_check_all_notices_a_folder_that_no_spec_makes(capsys):
+    Path("generated/old").mkdir()
+    assert main(["compile", "--check", "job.yaml"]) == 0
+    assert main(["compile", "--check", "--all", "job.yaml"]) == 1
+    assert "none of the specs makes generated/old" in capsys.readouterr().err
+    assert main(["compile", "--all", "job.yaml"]) == 2
+
+
+def test_a_removed_nodes_files_go_and_a_strangers_file_stays():
+    (JOB / "notes.txt").write_text("mine")
+    assert main(["compile", "job.yaml", "--set", "cluster.nodes.1.name=c"]) == 0
+    assert sorted(path.name for path in (JOB / "nodes").iterdir()) == ["a", "c"]
+    assert (JOB / "notes.txt").read_text() == "mine"
+    assert [path.name for path in JOB.parent.iterdir()] == ["tiny"]
+
+
+@pytest.mark.parametrize("changes", [[], ["--set", "cluster.nodes.1.name=c"]], ids=["overwritten", "removed"])
+def test_a_hand_edit_is_lost_only_with_force(capsys, changes):
+    (JOB / "nodes/b/launch.sh").write_text("edited")
+    before = contents()
+    assert main(["compile", "job.yaml", *changes]) == 1
+    assert "nodes/b/launch.sh" in capsys.readouterr().err
+    assert contents() == before
+    assert main(["compile", "--force", "job.yaml", *changes]) == 0
+    assert b"edited" not in contents().values()
+
+
+def test_a_manifest_cannot_name_a_file_outside_its_folder():
+    Path("outside").write_text("mine")
+    (JOB / folder_module.MANIFEST).write_text('{"sha256": {"../../outside": "0"}}')
+    assert main(["compile", "--force", "job.yaml"]) == 0
+    assert Path("outside").read_text() == "mine"
+
+
+def test_a_write_that_fails_leaves_the_folder_whole(capsys):
+    (JOB / "nodes/c").write_text("in the way")
+    before = contents()
+    assert main(["compile", "job.yaml", "--set", "cluster.nodes.1.name=c"]) == 1
+    assert "left whole" in capsys.readouterr().err
+    assert contents() == before
+
+
+def test_one_bad_spec_means_that_none_is_written():
+    before = contents()
+    write_spec(Path("bad.yaml"), {"name": "bad", "rollout.temprature": 1})
+    assert main(["compile", "job.yaml", "bad.yaml", "--set", "seed=7"]) == 1
+    assert contents() == before
+
+
+def test_run_refuses_a_job_of_several_nodes(capsys):
+    assert main(["run", "job.yaml"]) == 1
+    assert "use `vime compile`" in capsys.readouterr().err

@@ -1,0 +1,145 @@
+"""What the generated scripts say, and what they hand to the programs that they start."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.specs import make_job
+from vime.compile.folder import Folder
+from vime.compile.quoting import code, shell
+from vime.compile.render import render
+from vime.spec.job_file import JobFile
+
+TOOLS = Path(sys.executable).parent
+AWKWARD = "a b 'c' \"d\" $(touch ran) ${X} `touch ran` \\\n中文 “e” ~ * !,"
+NODES = [
+    {"name": "a", "address": "192.0.2.1", "interface": "eth1"},
+    {"name": "b", "address": "192.0.2.2", "interface": "eth2", "devices": [8, 9, 10, 11]},
+]
+ASCEND = {"cluster": {"hardware": "a3", "nodes": NODES, "devices_per_node": 4}, "output_root": "/runs"}
+# Like CANN's own, it reads unset variables, fails a command, takes its caller's arguments and overwrites.
+SET_ENV = 'false\nexport PYTHONPATH=/cann:$PYTHONPATH CANN_SAW="$*" ATB_SETTING=theirs\n'
+RECORDER = f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps([sys.argv[1:], dict(os.environ)]))\n"
+
+
+def launch(tmp_path, changes, node, *flags):
+    """Runs a launch.sh up to where it hands over. Returns the supervisor's arguments and environment."""
+    for name, text in {
+        "cann/ascend-toolkit/set_env.sh": SET_ENV,
+        "cann/nnal/atb/set_env.sh": SET_ENV,
+        "bin/vime": RECORDER,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    job = make_job(ASCEND | {"cluster.cann_path": tmp_path / "cann"} | changes)
+    Folder(tmp_path / "a moved folder", render(job)).write()
+    env = {"PATH": f"{tmp_path}/bin:{os.defpath}", "RAY_ADDRESS": "elsewhere", "CDPATH": "/"}
+    script = f"a moved folder/nodes/{node}/launch.sh"
+    return json.loads(subprocess.check_output([script, *flags], cwd=tmp_path, env=env))
+
+
+def test_a_worker_gets_ascends_environment_and_its_own_place(tmp_path):
+    words, env = launch(tmp_path, {}, "b", "--fresh")
+    assert words[:7] == [
+        "supervisor",
+        "start",
+        "--job",
+        f"{tmp_path}/a moved folder/job.json",
+        "--node",
+        "b",
+        "--fresh",
+    ]
+    assert words[words.index("--address") + 1] == "192.0.2.1:21000"
+    assert json.loads(words[words.index("--resources") + 1])["NPU"] == 4
+    assert "RAY_ADDRESS" not in env
+    assert (
+        env.items()
+        >= {
+            "ASCEND_RT_VISIBLE_DEVICES": "8,9,10,11",
+            "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1",
+            "HCCL_IF_IP": "192.0.2.2",
+            "HCCL_SOCKET_IFNAME": "=eth2",
+            "GLOO_SOCKET_IFNAME": "eth2",
+            "HCCL_HOST_SOCKET_PORT_RANGE": "21200-21299",
+            "HCCL_NPU_SOCKET_PORT_RANGE": "21300-21399",
+            "VLLM_ASCEND_ENABLE_NZ": "0",
+            "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:False",
+            "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+            "CANN_SAW": "",
+        }.items()
+    )
+
+
+def test_the_specs_env_wins_over_cann_and_over_vime(tmp_path):
+    wanted = {"ATB_SETTING": "ours", "HCCL_CONNECT_TIMEOUT": "300", "AWKWARD": AWKWARD}
+    words, env = launch(tmp_path, {"env": wanted}, "a")
+    assert env.items() >= wanted.items()
+    assert words[words.index("--dashboard-host") + 1] == "127.0.0.1"
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_runtime_env_has_nothing_of_one_node_and_nothing_that_ray_would_expand():
+    files = render(make_job(ASCEND | {"env": {"PLAIN": "1", "WITH_DOLLAR": "$HOME"}}))
+    variables = json.loads(files["runtime-env.json"])["env_vars"]
+    assert variables["PLAIN"] == "1"
+    assert not variables.keys() & {
+        "WITH_DOLLAR",
+        "ASCEND_RT_VISIBLE_DEVICES",
+        "HCCL_IF_IP",
+        "GLOO_SOCKET_IFNAME",
+    }
+
+
+def test_job_json_reads_back_as_the_job(tmp_path):
+    job = make_job(
+        ASCEND | {"eval.data.x": "/e.jsonl", "data.prompt_suffix": AWKWARD, "cluster.host_memory": "1t"}
+    )
+    (tmp_path / "job.json").write_text(render(job)["job.json"])
+    assert JobFile.read(tmp_path / "job.json").job.model_dump() == job.model_dump()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        ASCEND,
+        ASCEND | {"container": False, "cluster.cann_path": f"/{AWKWARD}"},
+        ASCEND
+        | {"output_root": f"/{AWKWARD}", "env.X": AWKWARD, "container": {"args": [AWKWARD], "user": "1:1"}},
+        {
+            "cluster": {"hardware": "a2", "slurm": {"nodes": 2, "options": {"comment": "a b"}}},
+            "output_root": "/r",
+        },
+    ],
+    ids=["cpu", "two nodes", "bare metal", "awkward text", "slurm"],
+)
+def test_scripts_are_clean_under_shellcheck_and_shfmt(tmp_path, changes):
+    files = render(make_job(changes))
+    Folder(tmp_path / "job", files).write()
+    scripts = [name for name in files if name.endswith((".sh", ".sbatch"))]
+    for tool in ([TOOLS / "shellcheck"], [TOOLS / "shfmt", "-d"]):
+        result = subprocess.run([*tool, *scripts], cwd=tmp_path / "job", capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("locale", ["C", "C.UTF-8"])
+def test_any_text_comes_out_of_bash_as_it_went_in(locale):
+    rng = random.Random(0)
+    alphabet = [*map(chr, range(1, 128)), *"中é“’\u00a0\u2028\u202e😀", "$(x)", "${X}"]
+    texts = ["", *("".join(rng.choices(alphabet, k=rng.randint(1, 12))) for _ in range(2000))]
+    script = "".join(f"printf '%s\\0' {shell(text)}\n" for text in texts)
+    printed = subprocess.check_output(["bash"], input=script.encode(), env={"LC_ALL": locale})
+    assert printed.decode().split("\0")[:-1] == texts
+
+
+@pytest.mark.parametrize(
+    ("text", "span"), [("a", "`a`"), ("a``b", "``` a``b ```"), ("a\n# b", '`"a\\n# b"`')]
+)
+def test_text_cannot_leave_its_code_span(text, span):
+    assert code(text) == span

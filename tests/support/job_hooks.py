@@ -1,0 +1,34 @@
+"""Hooks for whole jobs, which a test steers through files in the folder that the job was started from."""
+
+import asyncio
+import json
+import os
+import zlib
+from pathlib import Path
+
+
+async def score(args, sample):
+    """Varies from sample to sample, so that every step moves the weights."""
+    status = Path(args.job.output, "status.json")
+    while Path(f"hold-after-{json.loads(status.read_text())['step']}").exists():
+        await asyncio.sleep(0.05)
+    if Path("raise").exists() and sample.label == 7:
+        raise ValueError("no sevens")
+    return zlib.crc32(sample.response.encode()) % 5 / 4
+
+
+async def score_and_record_environment(args, sample):
+    names = [*args.job.env, *args.job.secrets, "HOME"]
+    Path("environment.json").write_text(json.dumps({name: os.environ[name] for name in names}))
+    return await score(args, sample)
+
+
+async def score_and_break_sync(args, sample):
+    """The first sync is over by now. Every later one does nothing."""
+    from vime.runtime.run import Run
+
+    async def keep_the_weights(run):
+        pass
+
+    Run.hand_weights_to_engines = keep_the_weights
+    return await score(args, sample)
