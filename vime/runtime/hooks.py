@@ -1,14 +1,17 @@
 """A user's functions: finding them, calling them, and checking what they return."""
 
+import asyncio
 import importlib
 import inspect
 import logging
 import math
 import numbers
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Self
+
+import numpy as np
 
 from vime.runtime.errors import JobError
 from vime.runtime.sample import Episode, Sample
@@ -16,10 +19,16 @@ from vime.runtime.sample import Episode, Sample
 log = logging.getLogger(__name__)
 
 
+async def _nothing_to_close() -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Hook:
     name: str  # for messages: "the reward function my.score"
     function: Callable[..., Any]
+    is_built_in: bool = False  # and so known never to block the event loop
+    close: Callable[[], Awaitable[None]] = _nothing_to_close
 
     @classmethod
     def load(cls, kind: str, path: str) -> Self:
@@ -27,9 +36,9 @@ class Hook:
         try:
             function = getattr(importlib.import_module(module), attribute)
         except (Exception, SystemExit) as error:
-            raise JobError(
-                f"cannot import the {kind} {path}: {type(error).__name__}: {error}; is its folder in python_path?"
-            ) from None
+            log.debug(f"importing {path} raised", exc_info=True)
+            cause = f"{type(error).__name__}: {error}{_import_hint(module, error)}"
+            raise JobError(f"cannot import the {kind} {path}: {cause}") from None
         if not callable(function):
             raise JobError(f"the {kind} {path} is a {type(function).__name__}, not a function")
         return cls(f"the {kind} {path}", function)
@@ -38,13 +47,27 @@ class Hook:
         try:
             result = self.function(*args, **kwargs)
             return await result if inspect.isawaitable(result) else result
-        except JobError:
-            raise
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise self._failure(origin, error) from None  # something that the hook awaited was cancelled
         except (Exception, SystemExit) as error:
-            log.debug(f"{self.name} raised", exc_info=True)
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
-            raise JobError(f"{self.name} failed on {origin}: {cause}") from None
+            raise self._failure(origin, error) from None
+
+    def _failure(self, origin: str, error: BaseException) -> JobError:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, JobError):
+            return error
+        log.debug(f"{self.name} raised", exc_info=error)
+        cause = f"{type(error).__name__}: {error}"
+        if not self.is_built_in:
+            # The hook's own line says more than one deep in a library.
+            frames = traceback.extract_tb(error.__traceback__)
+            file = getattr(getattr(self.function, "__code__", None), "co_filename", None)
+            frame = next((frame for frame in reversed(frames) if frame.filename == file), frames[-1])
+            cause += "" if frame.filename == __file__ else f" ({frame.filename}:{frame.lineno})"
+        return JobError(f"{self.name} failed on {origin}: {cause}")
 
     def checked_reward(self, origin: str, value: Any) -> float:
         if getattr(value, "ndim", None) == 0:
@@ -55,27 +78,64 @@ class Hook:
             )
         return float(value)
 
-    def checked_episode(self, origin: str, result: Any, max_tokens: int) -> Episode:
-        episode = result if isinstance(result, list) else [result]
-        problems = (_problem(sample, max_tokens) for sample in episode)
-        if problem := next(filter(None, problems), None if episode else "an empty list"):
+    def checked_episode(self, origin: str, result: Any, max_tokens: int, vocabulary_size: int) -> Episode:
+        episode = list(result) if isinstance(result, list | tuple) else [result]
+        if self.is_built_in:
+            return episode
+        problems = (_problem(sample, max_tokens, vocabulary_size) for sample in episode)
+        problem = next(filter(None, problems), None if episode else "an empty list")
+        if not problem and len(set(map(id, episode))) < len(episode):
+            problem = "the same sample twice (args.branch makes a new one)"
+        if problem:
             raise JobError(f"{self.name} returned {problem}, on {origin}")
         return episode
 
 
-def _problem(sample: Any, max_tokens: int) -> str | None:
+def _import_hint(module: str, error: BaseException) -> str:
+    missing = (error.name or "") if isinstance(error, ImportError) else ""
+    if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{missing}."):
+        return "; is its folder in python_path?"
+    if missing.partition(".")[0] in ("slime", "vime", "verl"):
+        return "; docs/hooks.md shows how to port its imports"
+    return ""
+
+
+def _problem(sample: Any, max_tokens: int, vocabulary_size: int) -> str | None:
     if not isinstance(sample, Sample):
-        return f"a {type(sample).__name__} instead of a Sample"
-    length = sample.response_length
-    if not 0 <= length < len(sample.tokens):
-        return (
-            f"a response_length of {length} with {len(sample.tokens)} tokens, which must hold the prompt too"
-        )
-    if len(sample.tokens) > max_tokens:
-        return f"{len(sample.tokens)} tokens, more than rollout.max_context_tokens allows ({max_tokens})"
+        return f"{'None' if sample is None else f'a {type(sample).__name__}'} instead of a Sample"
+    for name, kind in {"response": str, "status": Sample.Status, "response_length": numbers.Integral}.items():
+        if not isinstance(value := getattr(sample, name), kind):
+            return f"the {name} {value!r:.80}, which is no {kind.__qualname__}"
+    if problem := token_problem(sample.tokens, vocabulary_size):
+        return problem
+    length, total = sample.response_length, len(sample.tokens)
+    if not 0 <= length < total:
+        return f"a response_length of {length} with {total} tokens, which must hold the prompt too"
+    if length and total > max_tokens:
+        return f"{total} tokens, more than rollout.max_context_tokens allows ({max_tokens})"
     for name in ("loss_mask", "rollout_log_probs"):
-        if (values := getattr(sample, name)) is not None and len(values) != length:
+        if (given := getattr(sample, name)) is None:
+            continue
+        if (values := _flat_array(given, "biuf")) is None or not np.isfinite(values).all():
+            return f"a {name} that is not a list of finite numbers"
+        if len(values) != length:
             return f"a {name} of {len(values)} entries for {length} response tokens"
-    if sample.loss_mask is not None and not set(sample.loss_mask) <= {0, 1}:
-        return "a loss_mask with values other than 0 and 1"
+        if name == "loss_mask" and ((values != 0) & (values != 1)).any():
+            return "a loss_mask with values other than 0 and 1"
     return None
+
+
+def token_problem(given: Any, vocabulary_size: int) -> str | None:
+    if (tokens := _flat_array(given, "iu")) is None:
+        return "tokens that are not a list of whole numbers"
+    if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary_size)]):
+        return f"the token {outside[0]}, which is outside the model's vocabulary of {vocabulary_size}"
+    return None
+
+
+def _flat_array(values: Any, kinds: str) -> Any:
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError):
+        return None
+    return array if array.ndim == 1 and (array.dtype.kind in kinds or not len(array)) else None

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+Messages = list[dict[str, Any]]
+
 
 @dataclass
 class Sample:
@@ -28,6 +30,7 @@ class Sample:
     metadata: dict[str, Any] = field(default_factory=dict)
     remove_sample: bool = False  # scored and compared with its group, but not trained on
     status: Status = Status.PENDING
+    messages: Messages = field(default_factory=list)  # the prompt before the chat template
 
     @property
     def prompt_length(self) -> int:

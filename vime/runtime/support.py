@@ -2,19 +2,12 @@
 
 from vime.runtime.errors import JobError
 from vime.spec.models import Job
-from vime.spec.models.inputs import CustomReward
 
 
 def require_support(job: Job) -> None:
-    rewards = [job.reward, *(entry.reward for entry in (job.eval.sets.values() if job.eval else ()))]
     unsupported = {
         "runtime: upstream": job.runtime == "upstream",
         f"cluster.hardware: {job.cluster.hardware}": job.hardware.is_ascend,
-        "rollout.generate: multi_agent": job.rollout.generate == "multi_agent",
-        "this reward": any(
-            reward.url if isinstance(reward, CustomReward) else reward not in ("last_number", "exact")
-            for reward in rewards
-        ),
         "tracking": any(settings is not None for _, settings in job.tracking),
         "train.overlap": job.train.overlap,
     }

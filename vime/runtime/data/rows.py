@@ -1,42 +1,167 @@
 """Reads the rows of data files. No row is skipped."""
 
+import codecs
 import json
+import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from vime.runtime.errors import JobError
+
+_PARQUET_BATCH = 1024
+_SPACE = re.compile(r"\s*")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",
+    b"\x1f\x8b": "is compressed with gzip; unpack it",
+    b"PK\x03\x04": "is a zip archive or a spreadsheet; save its rows as JSON Lines",
+}
 
 
 class Row(NamedTuple):
     origin: str  # for messages: "train.jsonl, row 7"
     columns: dict[str, Any]
 
-    def column(self, key: str, setting: str) -> Any:
+    def get(self, key: str) -> Any:
+        """A dotted key goes into maps and lists, even those that were saved as JSON text."""
+        if key in self.columns:
+            return self.columns[key]
         value: Any = self.columns
-        for part in [key] if key in self.columns else key.split("."):
-            if not isinstance(value, dict) or value.get(part) is None:
-                raise JobError(f"{self.origin} has no {key!r}, only {', '.join(self.columns)}; set {setting}")
-            value = value[part]
+        for part in key.split("."):
+            value = from_json_text(value)
+            if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+                value = value[int(part)]
+            else:
+                value = value.get(part) if isinstance(value, dict) else None
         return value
+
+    def column(self, key: str, setting: str) -> Any:
+        if (value := self.get(key)) is not None:
+            return value
+        if key in self.columns:
+            raise JobError(f"{self.origin} has null for {key!r}; fill it in, or remove the row")
+        names = ", ".join(map(repr, _names(self.columns))) or "nothing"
+        raise JobError(f"{self.origin} has no {key!r}, only {names:.400}; set {setting}")
+
+
+def _names(columns: dict[str, Any]) -> Iterator[str]:
+    for name, value in columns.items():
+        if isinstance(value, dict) and value:
+            yield from (f"{name}.{inner}" for inner in value if value[inner] is not None)
+        else:
+            yield name
+
+
+def from_json_text(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        try:
+            return json.loads(value, strict=False)
+        except (ValueError, RecursionError):
+            pass
+    return value
 
 
 def read_rows(path: str) -> Iterator[Row]:
-    if not path.endswith(".jsonl"):
-        raise JobError(f"{path} is not a .jsonl file, and this version's runtime reads no other")
+    """In JSON Lines, a row's number is its line's."""
+    is_empty = True
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield _parse(line, f"{path}, row {number}")
-    except (OSError, UnicodeDecodeError) as error:
-        raise JobError(f"cannot read the data file {path}: {getattr(error, 'strerror', error)}") from None
+        with open(path, "rb") as file:
+            start = file.read(32)
+        for magic, problem in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                raise JobError(f"{path} {problem}")
+        is_parquet = start.startswith(b"PAR1") or path.lower().endswith(".parquet")
+        for number, columns in _parquet(path) if is_parquet else _json(path, start):
+            if not isinstance(columns, dict):
+                raise JobError(f'{path}, row {number} is not a JSON object, such as {{"prompt": ...}}')
+            is_empty = False
+            yield Row(f"{path}, row {number}", columns)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise JobError(f"cannot read the data file {path}: {cause}") from None
+    if is_empty:
+        raise JobError(f"{path} holds no rows")
 
 
-def _parse(line: str, origin: str) -> Row:
+def _parquet(path: str) -> Iterator[tuple[int, Any]]:
     try:
-        columns = json.loads(line)
-    except ValueError as error:
-        raise JobError(f"{origin} is not valid JSON: {error}") from None
-    if not isinstance(columns, dict):
-        raise JobError(f"{origin} is not a JSON object")
-    return Row(origin, columns)
+        import pyarrow
+        from pyarrow.parquet import ParquetFile
+    except ImportError:
+        raise JobError(f"reading {path} needs pyarrow; install vime[runtime]") from None
+    number = 0
+    try:
+        # Opened here, so that pyarrow never takes the path for the address of a remote store.
+        with open(path, "rb") as file:
+            for batch in ParquetFile(file, buffer_size=1 << 20).iter_batches(_PARQUET_BATCH):
+                for columns in batch.to_pylist(maps_as_pydicts="strict"):
+                    number += 1
+                    yield number, columns
+    except (pyarrow.ArrowException, ValueError, KeyError) as error:
+        where = f" after row {number}" if number else ""
+        raise JobError(f"{path} is cut short, damaged or not Parquet{where}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(columns := dict(pairs)) < len(pairs):
+        repeated = next(name for name, value in pairs if sum(name == other for other, _ in pairs) > 1)
+        raise ValueError(f"the key {repeated!r} appears twice")
+    return columns
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
+
+
+def _json(path: str, start: bytes) -> Iterator[tuple[int, Any]]:
+    encoding = next((name for mark, name in _ENCODINGS.items() if start.startswith(mark)), "utf-8-sig")
+    with open(path, encoding=encoding, errors="surrogateescape") as file:
+        # An array, or objects that are laid out over several lines each.
+        is_document = re.match(r"\s*(\[|\{\s*\n)", file.read(4096))
+        file.seek(0)
+        yield from _document(path, file.read()) if is_document else _lines(path, file)
+
+
+def _lines(path: str, file: TextIO) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(file, 1):
+        # Files that were joined keep their byte-order marks.
+        if line := line.strip().lstrip("\ufeff"):
+            columns, end = _decode(line, 0, f"{path}, row {number}")
+            if line[end:].strip() not in ("", ","):
+                raise JobError(f"{path}, row {number} goes on after its value; put each row on its own line")
+            yield number, columns
+
+
+def _document(path: str, text: str) -> Iterator[tuple[int, Any]]:
+    def after_space(at: int) -> int:
+        return space.end() if (space := _SPACE.match(text, at)) else at
+
+    is_array = text.startswith("[", at := after_space(0))
+    at, number = after_space(at + is_array), 0
+    while at < len(text) and not (is_array and text[at] == "]"):
+        number += 1
+        columns, at = _decode(text, at, f"{path}, row {number}")
+        yield number, columns
+        at = after_space(at)
+        at = after_space(at + text.startswith(",", at))
+    if is_array and text[at:].strip() != "]":
+        problem = "goes on after its array" if text[at:] else "is cut short"
+        raise JobError(f"{path} {problem}, after row {number}; it must hold one array, or an object a line")
+
+
+def _decode(text: str, start: int, origin: str) -> tuple[Any, int]:
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        near = text[max(error.pos - 20, start) : error.pos + 20]
+        raise JobError(f"{origin} is not valid JSON: {error.msg}, near {near!r}") from None
+    except (ValueError, RecursionError) as error:
+        raise JobError(f"{origin} cannot be read: {error}") from None
+    if not text.isascii() and _UNDECODED.search(text, start, end):
+        raise JobError(f"{origin} is not UTF-8; save the file in that encoding")
+    return value, end

@@ -1,21 +1,22 @@
 """Rewards: the built-in ones and a user's own, behind one signature."""
 
-from typing import Any
-
 from vime.runtime.hooks import Hook
-from vime.runtime.rewards import text
-from vime.runtime.sample import Sample
+from vime.runtime.rewards.pool import close_shared_pool
+from vime.runtime.rewards.rules import RULES, Rule
+from vime.runtime.rewards.service import RewardService
 from vime.spec.models.inputs import CustomReward, Reward
 
-_RULES = {"last_number": text.last_number, "exact": text.exact}
+
+def built_in_rule(reward: Reward | None) -> Rule | None:
+    """It knows which answer format it wants, and which labels it can read."""
+    return RULES[reward] if isinstance(reward, str) else None
 
 
 def reward_hook(reward: Reward) -> Hook:
-    """A function of (args, sample)."""
-    if isinstance(reward, CustomReward):
-        return Hook.load("reward function", str(reward.function))
-
-    def score(args: Any, sample: Sample) -> float:
-        return _RULES[reward](sample.response, sample.label)
-
-    return Hook(f"the reward {reward}", score)
+    """A function of (args, sample). Await its `close` after the last call."""
+    if not isinstance(reward, CustomReward):
+        return Hook(f"the reward {reward}", RULES[reward].score, is_built_in=True, close=close_shared_pool)
+    if reward.url:
+        service = RewardService(reward.url)
+        return Hook(f"the reward at {service.name}", service.score, is_built_in=True, close=service.close)
+    return Hook.load("reward function", str(reward.function))

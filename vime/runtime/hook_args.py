@@ -1,0 +1,113 @@
+"""The `args` that hooks are given: all that a hook may rely on."""
+
+import asyncio
+import copy
+from typing import Any, Self
+
+from vime.runtime.episodes import current
+from vime.runtime.errors import JobError
+from vime.runtime.generation import Generator
+from vime.runtime.sample import Messages, Sample
+from vime.spec.models import Job
+from vime.spec.models.inputs import CustomReward
+
+
+class HookArgs:
+    """A hook may set attributes of its own. All samples share them, and vime reads none back."""
+
+    def __init__(self, job: Job, generator: Generator) -> None:
+        self.job, self.tokenizer, self._generator = job, generator.tokenizer, generator
+        vars(self).update(copy.deepcopy(_upstream_names(job) | job.rollout.generate_args))
+
+    async def generate(
+        self, sample: Sample, sampling_params: dict[str, Any] | None = None, *, train: bool = True
+    ) -> Sample:
+        """Continues the sample, as far as the context has room. `train=False` keeps that out of the loss."""
+        return await self._generator.generate(sample, sampling_params or {}, train)
+
+    def insert(self, sample: Sample, text: str) -> Sample:
+        """Continues the sample with text that is kept out of the loss, such as a tool's reply."""
+        return self._generator.insert(sample, text)
+
+    def branch(self, sample: Sample, prompt: str | Messages | None = None) -> Sample:
+        """A copy of the sample or, given a prompt, a new sample with the same label and metadata."""
+        if prompt is None:
+            return copy.deepcopy(sample)
+        chat = self._generator.chat
+        try:
+            (text,) = chat.render([messages := chat.messages(prompt)])
+        except ValueError as error:
+            raise ValueError(f"the prompt given to args.branch {error}") from None
+        label, metadata = copy.deepcopy((sample.label, sample.metadata))
+        place = (sample.index, sample.group_index, sample.group_id)
+        return Sample(*place, text, label, chat.encode(text), metadata=metadata, messages=messages)
+
+    async def score(self, sample: Sample | list[Sample]) -> Any:
+        """By the job's reward, or by the evaluation set's. A list gives a list."""
+        if isinstance(sample, list):
+            return list(await asyncio.gather(*(score(self, each) for each in sample)))
+        return await score(self, sample)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"args has no {name}; read it from args.job, or set it in rollout.generate_args")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Hooks copy `args` to keep their attributes apart. The engines and the tokenizer stay shared."""
+        twin, shared = copy.copy(self), ("job", "tokenizer", "_generator")
+        own = {name: value for name, value in vars(self).items() if name not in shared}
+        vars(twin).update(copy.deepcopy(own, memo))
+        return twin
+
+
+async def score(args: HookArgs, sample: Sample) -> float:
+    context = current.get()
+    reward, origin = context.task.reward, context.prompt.origin
+    with context.inside(reward):
+        return reward.checked_reward(origin, await reward(origin, args, sample))
+
+
+def require_free_names(job: Job) -> None:
+    taken = {"job", "tokenizer", *dir(HookArgs), *_upstream_names(job)}
+    for name in job.rollout.generate_args:
+        if name in taken or name.startswith("_"):
+            raise JobError(f"rollout.generate_args has {name}, which would hide args.{name}; rename it")
+
+
+def _upstream_names(job: Job) -> dict[str, Any]:
+    rollout, evaluation, template = job.rollout, job.eval or job.rollout, job.data.chat_template
+    custom = job.reward if isinstance(job.reward, CustomReward) else None
+    longest_eval = job.data.max_prompt_tokens + evaluation.max_response_tokens if job.eval else 0
+    return {
+        "hf_checkpoint": job.model.path,
+        "seed": job.seed,
+        "rollout_seed": job.seed,
+        "input_key": job.data.prompt_key,
+        "label_key": job.data.label_key,
+        "apply_chat_template": template is not False,
+        "apply_chat_template_kwargs": template if isinstance(template, dict) else {},
+        "rollout_batch_size": rollout.prompts_per_step,
+        "n_samples_per_prompt": rollout.samples_per_prompt,
+        "global_batch_size": job.train.samples_per_update,
+        "rollout_max_prompt_len": job.data.max_prompt_tokens,
+        "rollout_max_response_len": rollout.max_response_tokens,
+        "rollout_max_context_len": rollout.max_context_tokens,
+        "rollout_temperature": rollout.temperature,
+        "rollout_top_p": rollout.top_p,
+        "rollout_top_k": -1,
+        "rollout_stop": None,
+        "rollout_stop_token_ids": None,
+        "rollout_skip_special_tokens": False,
+        "n_samples_per_eval_prompt": evaluation.samples_per_prompt,
+        "eval_max_response_len": evaluation.max_response_tokens,
+        "eval_max_context_len": max(rollout.max_context_tokens, longest_eval),
+        "eval_temperature": evaluation.temperature,
+        "eval_top_p": evaluation.top_p,
+        "max_tokens_per_gpu": job.train.max_tokens_per_device,
+        "context_parallel_size": job.train.parallel.context,
+        "rm_type": None if custom else job.reward,
+        "rm_url": custom and custom.url,
+        "custom_rm_path": custom and custom.function,
+        "reward_key": None,
+        "group_rm": False,
+        "partial_rollout": False,
+    }

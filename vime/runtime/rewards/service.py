@@ -1,0 +1,120 @@
+"""The reward that a URL gives."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+from typing import Any
+from urllib.parse import unquote
+
+import aiohttp
+from yarl import URL
+
+from vime.runtime.errors import JobError
+from vime.runtime.sample import Sample
+
+REQUESTS_IN_FLIGHT = 64
+TIMEOUT_SECONDS = 60.0
+PAUSES = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)  # seconds, before each new try
+
+log = logging.getLogger(__name__)
+
+
+class Unavailable(Exception):
+    """Trying again may help."""
+
+
+class Refused(Exception):
+    """Trying again would not."""
+
+
+class RewardService:
+    def __init__(self, url: str) -> None:
+        try:
+            self.url = URL(url)
+            # Any other part may hold a credential.
+            self.name = str(self.url.origin())
+        except ValueError:
+            raise JobError("the reward's url has no valid host and port; correct it") from None
+        parts = [self.url.user, self.url.password, *self.url.query.values(), *self.url.parts[1:]]
+        raw_parts = re.split(r"[/?&=@:]", url)
+        self._secrets = {part for part in [*parts, *(p for p in raw_parts if unquote(p) in parts)] if part}
+        self._session: aiohttp.ClientSession | None = None
+        self._slots = asyncio.Semaphore(REQUESTS_IN_FLIGHT)
+        self._last_answered: bytes | None = None
+
+    async def score(self, args: Any, sample: Sample) -> Any:
+        fields = {name: getattr(sample, name) for name in ("prompt", "response", "label")}
+        body = json.dumps(fields | ({"metadata": sample.metadata} if sample.metadata else {}), default=str)
+        async with self._slots:  # outside the time limit, which is the service's alone
+            return await self._score(body.encode())
+
+    async def _score(self, body: bytes) -> Any:
+        timeouts = 0
+        for pause in (0, *PAUSES):
+            await asyncio.sleep(pause)
+            try:
+                return await self._post(body)
+            except Unavailable as error:
+                cause = str(error)
+            except TimeoutError:
+                cause, timeouts = f"no answer within {TIMEOUT_SECONDS:g} s", timeouts + 1
+                if timeouts > 1 and await self._is_up():
+                    log.warning(f"{self.name} timed out twice on a sample, but answers others; it scores 0")
+                    return 0.0
+            log.debug(f"{self.name}: {cause}")
+        raise Unavailable(f"{cause}, in {len(PAUSES) + 1} tries; check that the service is up")
+
+    async def _is_up(self) -> bool:
+        """Tells a sample that hangs the scorer from a service that hangs."""
+        try:
+            return self._last_answered is not None and await self._post(self._last_answered) is not None
+        except (Unavailable, TimeoutError):
+            return False
+
+    async def _post(self, body: bytes) -> Any:
+        if self._session is None:
+            # Only this session heeds the proxy variables. The engines are always reached directly.
+            self._session = aiohttp.ClientSession(
+                trust_env=True,
+                headers={"Content-Type": "application/json"},
+                timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS),
+            )
+        try:
+            async with self._session.post(self.url, data=body, allow_redirects=False) as reply:
+                status, text = reply.status, await reply.text(errors="replace")
+        except aiohttp.ClientError as error:
+            # Its own text can hold the whole URL, or the proxy's.
+            number = getattr(error, "errno", None) or 0
+            is_plain = number > 0 and not isinstance(error, aiohttp.ClientSSLError)
+            detail = f" ({os.strerror(number)})" if is_plain else ""
+            raise Unavailable(type(error).__name__ + detail) from None
+        if not 200 <= status < 300:
+            kind = Unavailable if status >= 500 or status in (408, 429) else Refused
+            raise kind(f"it answered {status}: {self._excerpt(text)}")
+        if (reward := _reward_in(text)) is None:
+            raise Refused(f'it answered {self._excerpt(text)}, not a number or {{"reward": number}}')
+        self._last_answered = body
+        return reward
+
+    def _excerpt(self, text: str) -> str:
+        """An error page may repeat the request."""
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = re.sub(rf"(?<![a-zA-Z0-9]){re.escape(secret)}(?![a-zA-Z0-9])", "***", text)
+        return repr(text[:200])
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+        self._session, self._slots = None, asyncio.Semaphore(REQUESTS_IN_FLIGHT)
+
+
+def _reward_in(text: str) -> float | None:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    if isinstance(value, dict):
+        value = value.get("reward", value.get("score"))
+    return value if isinstance(value, int | float) else None

@@ -1,0 +1,49 @@
+"""A process of the comparison pool. It reads a label and an answer from each line, and says if they are equal."""
+
+import json
+import re
+import resource
+import signal
+import sys
+
+from vime.runtime.supervisor.processes import signal_when_orphaned
+
+MAX_MEMORY_BYTES = 4 << 30
+
+
+def are_equal(expected: str, answer: str) -> bool:
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    texts = [re.sub(r"(?<!\\)\$|\\[()]", "", text).replace("−", "-").strip() for text in (expected, answer)]
+    if texts[0].replace(" ", "") == texts[1].replace(" ", ""):
+        return True
+    # Only the box as a whole counts: a part of it that happens to parse is not the answer.
+    config = [LatexExtractionConfig(boxed_match_priority=0)]
+    gold, given = (
+        parse(f"\\boxed{{{text}}}", config, extraction_mode="first_match", parsing_timeout=None)
+        for text in texts
+    )
+    return bool(verify(gold, given, timeout_seconds=None))
+
+
+def serve(cpu_seconds: float) -> None:
+    signal_when_orphaned(signal.SIGKILL)
+    try:
+        are_equal("1/2", "0.5")  # the import and the parser's tables are not on the first answer's time
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}", flush=True)
+        return
+    if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    # Without a handler the kernel ends the process, even in the middle of one long multiplication.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    print("ready", flush=True)
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        is_equal = are_equal(*json.loads(line))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(is_equal, flush=True)
+
+
+if __name__ == "__main__":
+    serve(float(sys.argv[1]))
