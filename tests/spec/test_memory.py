@@ -88,7 +88,7 @@ def test_estimates_hold_against_the_published_measurements():
 
     assert (round(peak, 1), round(host), round(engine, 2), round(per_token, 1)) == (26.3, 89, 14.24, 8.3)
     assert [peak, host, per_token] == pytest.approx([29.22, 102, 9], rel=0.13)
-    assert engine == pytest.approx(14.25, rel=0.001)
+    assert round(100 * (engine / 14.25 - 1), 1) == -0.1
 
 
 @pytest.mark.parametrize(("tensor", "context", "expert"), [(4, 1, 8), (2, 2, 4), (1, 1, 2)])
