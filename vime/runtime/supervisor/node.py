@@ -166,6 +166,7 @@ class Node:
             "RAY_USAGE_STATS_ENABLED": "0",
             # Even with statistics off, Ray reports once that they are. Nothing listens on this port.
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+            "RAY_worker_niceness": "0",  # by default, trainer and engines would yield to every other process
             "AUTOSCALER_METRIC_PORT": str(self.plan.ports["autoscaler_metrics"]),
             "DASHBOARD_METRIC_PORT": str(self.plan.ports["dashboard_metrics"]),
             USER_HOME_VARIABLE: os.path.expanduser("~"),
