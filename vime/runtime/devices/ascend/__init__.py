@@ -1,0 +1,1 @@
+"""Ascend NPUs, through torch-npu, vLLM-Ascend and MindSpeed. Importing this package imports none of them."""

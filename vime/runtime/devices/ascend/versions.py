@@ -1,0 +1,36 @@
+"""The releases whose source this layer was checked against. It reads metadata only, and imports no library."""
+
+import re
+from collections.abc import Callable
+from importlib import metadata
+
+from vime.runtime.errors import JobError
+from vime.spec.models import Job
+
+# By who needs them. "0.16" admits 0.16.1, and any release admits its candidates and builds: 2.10.0+cpu.
+SUPPORTED = {
+    "device": {"torch": "2.10", "torch-npu": "2.10"},
+    "vllm": {"vllm": "0.22.1", "vllm-ascend": "0.22.1"},
+    "megatron": {"megatron-core": "0.16", "megatron-bridge": "0.3.1", "mindspeed": "0.16"},
+}
+FIX = "use the image that docker/build.sh builds, or install what docs/ascend.md lists"
+
+
+def version_problems(job: Job, version_of: Callable[[str], str] = metadata.version) -> list[str]:
+    """A sentence for each package that the job needs and that is missing or unsupported. FIX cures them all."""
+    problems = []
+    for user in ("device", job.rollout.backend, job.train.backend):
+        for package, release in SUPPORTED.get(user, {}).items():
+            try:
+                found = version_of(package)
+            except metadata.PackageNotFoundError:
+                problems.append(f"{package} is not installed, and vime needs {release}")
+                continue
+            if not re.match(rf"{re.escape(release)}(?!\d)", found):
+                problems.append(f"{package} is {found}, and vime supports only {release}")
+    return problems
+
+
+def require_versions(job: Job) -> None:
+    if problems := version_problems(job):
+        raise JobError(f"{'; '.join(problems)}: {FIX}")
