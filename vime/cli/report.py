@@ -1,0 +1,33 @@
+"""`vime report`"""
+
+import argparse
+from pathlib import Path
+
+from vime.cli.common import CommandError
+from vime.runtime.errors import JobError
+from vime.runtime.report.page import render
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("outputs", nargs="+", type=Path, metavar="OUTPUT", help="a job's output folder")
+    parser.add_argument(
+        "-o",
+        "--output",
+        dest="file",
+        type=Path,
+        default=Path("report.html"),
+        metavar="FILE",
+        help="where the page goes (default: report.html)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        page = render(args.outputs)
+        args.file.parent.mkdir(parents=True, exist_ok=True)
+        # A sample may hold half of a surrogate pair, which UTF-8 cannot.
+        args.file.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except (JobError, OSError) as error:
+        raise CommandError(str(error)) from None
+    print(f"wrote {args.file}")
+    return 0
