@@ -35,7 +35,7 @@ def _mismatch(folder: Path, how: str) -> JobError:
 @cache
 def _checkpoint_shapes(folder: Path) -> dict[str, list[int]]:
     """From the files' headers. Some checkpoints also store what a model derives, which is never sent."""
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for file in _weight_files(folder):
         with safe_open(file, "pt") as weights:
             shapes |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
