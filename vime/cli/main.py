@@ -19,6 +19,7 @@ COMMANDS = {
     "explain": "print a rule's page",
     "compile": "lint specs, then write their launch scripts",
     "run": "compile a one-node job and start it on this machine",
+    "rehearse": "run a job in miniature on this machine's CPU",
     "report": "write one HTML page of a run, or of several side by side",
     "status": "say how a run stands",
     "supervisor": "used by the generated scripts: start or stop one node of a compiled job",

@@ -1,0 +1,128 @@
+"""Takes a derived spec down a real job's path: lint, compile, and the generated launch.sh."""
+
+import contextlib
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from vime.compile.folder import Folder
+from vime.compile.render import render
+from vime.runtime.errors import JobError
+from vime.runtime.supervisor.head import VERDICT_FILE
+from vime.runtime.supervisor.network import is_port_free
+from vime.runtime.supervisor.plan import JOB_FILE
+from vime.runtime.supervisor.processes import describe_exit, spawn
+from vime.runtime.supervisor.records import read_json
+from vime.spec.layout import nodes_of
+from vime.spec.lint import lint
+from vime.spec.models import Job
+from vime.spec.models.cluster import PORTS_PER_JOB, Ports
+
+Say = Callable[[str], None]
+
+_FIRST_EPHEMERAL_PORT = 32768
+_SPARE_PORT = 499  # within a block; no job listens on it
+
+
+@contextlib.contextmanager
+def free_port_block() -> Iterator[int]:
+    """Its first port. One port is held meanwhile, so that another rehearsal takes another block."""
+    bases = list(range(10000, _FIRST_EPHEMERAL_PORT - PORTS_PER_JOB, PORTS_PER_JOB))
+    bases.remove(Ports().base)  # a real job may be about to start there
+    for base in random.SystemRandom().sample(bases, len(bases)):
+        if all(is_port_free("127.0.0.1", port) for port in range(base, base + _SPARE_PORT + 1)):
+            with socket.create_server(("127.0.0.1", base + _SPARE_PORT)):
+                yield base
+            return
+    raise JobError(f"no block of {PORTS_PER_JOB:,} ports from 10000 to 32000 is free on this machine")
+
+
+@dataclass(frozen=True)
+class Launch:
+    job: Job
+    folder: Path  # the compiled job
+
+    @classmethod
+    def compile(cls, spec: dict[str, Any], folder: Path) -> Self:
+        path = folder.with_suffix(".yaml")
+        path.write_text(yaml.safe_dump(spec, sort_keys=False), encoding="utf-8")
+        report = lint([str(path)])
+        if errors := [
+            f"{found.key}: {found.message}" for found in report.findings if found.severity == "error"
+        ]:
+            raise JobError(f"the job cannot be shrunk to a miniature that works: {'; '.join(errors)}")
+        Folder(folder, render(report.specs[0].job)).write()
+        return cls(report.specs[0].job, folder)
+
+    def preflight(self) -> None:
+        command = [sys.executable, "-P", "-m", "vime.rehearsal.preflight", str(self.folder / JOB_FILE)]
+        with open(self.folder.with_name("preflight.log"), "wb") as log:
+            process = spawn(command, self._environment() | self.job.env, log)
+        try:
+            process.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        if verdict := read_json(self.folder / VERDICT_FILE):
+            raise JobError(verdict["reason"])
+        if process.returncode:
+            raise JobError(
+                f"the process that tried the data and the hooks {describe_exit(process.returncode)}"
+            )
+
+    def run(self, say: Say) -> None:
+        """Passes on what the job prints, up to its verdict."""
+        script = self.folder / "nodes" / nodes_of(self.job)[0].name / "launch.sh"
+        is_verdict = re.compile(
+            rf"vime: (error|{re.escape(self.job.name)} (succeeded|failed|stopped)): "
+        ).match
+        verdict: list[str] = []
+        with _running(["bash", str(script)], self._environment()) as (process, lines):
+            for line in lines:
+                if verdict or (start := is_verdict(line)):
+                    verdict.append(line if verdict or not start else line[start.end() :])
+                else:
+                    say(f"  {line.removeprefix('vime: ')}")
+        if process.returncode:
+            raise JobError("\n".join(verdict) or f"{script.name} {describe_exit(process.returncode)}")
+
+    def _environment(self) -> dict[str, str]:
+        scratch = self.folder.with_name("tmp")  # for what libraries leave behind when they are killed
+        scratch.mkdir(exist_ok=True)
+        inherited = {name: value for name, value in os.environ.items() if not re.match("WANDB_(?!API)", name)}
+        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+        return inherited | {"PATH": path, "TMPDIR": str(scratch)}
+
+
+@contextlib.contextmanager
+def _running(
+    command: Sequence[str], env: dict[str, str]
+) -> Iterator[tuple[subprocess.Popen[bytes], Iterator[str]]]:
+    """If the block is interrupted, the supervisor is told to stop now, and ends every process of the job."""
+    reader, writer = os.pipe()
+    with open(reader, encoding="utf-8", errors="replace") as output:
+        try:
+            process = spawn(command, env, writer, orphan_signal=signal.SIGINT)
+        finally:
+            os.close(writer)
+        try:
+            yield process, (line.rstrip("\n") for line in output)
+            process.wait()
+        finally:
+            output.close()  # so that the supervisor cannot block on a full pipe
+            while process.poll() is None:
+                process.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(1)

@@ -1,0 +1,59 @@
+"""Finds in seconds what a launch would find in minutes. It runs a user's code, so it is its own process."""
+
+import asyncio
+import os
+import random
+import sys
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, cast
+
+from vime.runtime.engines.pool import Completion, EnginePool
+from vime.runtime.entry import reporting_verdict
+from vime.runtime.inputs import Inputs
+from vime.runtime.rollout import Rollout, Task
+from vime.runtime.support import require_support
+from vime.runtime.vllm_plugin.serve import parse
+from vime.spec.job_file import JobFile
+from vime.spec.models import Job
+from vime.spec.rules.settings import argument_name
+
+
+class _Noise:
+    """Answers as a random model's engine does."""
+
+    endpoints = (None,)
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocabulary = range(vocab_size)
+
+    async def generate(self, tokens: list[int], sampling: dict[str, Any]) -> Completion:
+        response = random.Random(sampling["seed"]).choices(self.vocabulary, k=sampling["max_tokens"])
+        return Completion(response, [-1.0] * len(response), is_truncated=True)
+
+
+async def try_inputs(job: Job) -> None:
+    inputs = Inputs.load(job)
+    rollout = Rollout(job, inputs.tokenizer, cast(EnginePool, _Noise(len(inputs.tokenizer))), inputs.generate)
+    tasks = [(Task("step 1", job.rollout, inputs.reward), inputs.data)]
+    if job.eval:
+        tasks += [(Task(name, job.eval, reward), data) for name, (data, reward) in inputs.eval_sets.items()]
+    async with aclosing(inputs):
+        for task, data in tasks:
+            rows = range(min(len(data), job.rollout.prompts_per_step))
+            await rollout.sample(task, [data[row] for row in rows])
+
+
+def try_engine_args(job: Job) -> None:
+    arguments = {argument_name(name): value for name, value in job.rollout.engine_args.items()}
+    if job.rollout.backend == "vllm" and set(arguments) - {"max_num_seqs"}:  # importing vLLM takes a while
+        parse(job.model.path, {name: value for name, value in arguments.items() if value is not None})
+
+
+if __name__ == "__main__":
+    with reporting_verdict(Path(sys.argv[1])):
+        checked = JobFile.read(sys.argv[1]).job
+        require_support(checked)
+        asyncio.new_event_loop().run_until_complete(try_inputs(checked))
+        try_engine_args(checked)
+    os._exit(0)  # a hook's threads must not keep it alive

@@ -1,0 +1,108 @@
+"""Holds what the engines answered against the trainer's exported weights, as transformers computes them."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vime.rehearsal.hook import Record
+from vime.runtime.errors import JobError
+from vime.runtime.hugging_face import load_model
+from vime.runtime.metrics import read_metrics
+from vime.runtime.output import Output
+from vime.spec.models import Job
+
+# The mean difference of log-probabilities that rounding explains.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}
+_MARGIN = 4  # how many tolerances the weights must have moved by
+
+
+def take_records(path: Path) -> list[Record]:
+    """Those since the last call."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    path.unlink(missing_ok=True)
+    return [Record.model_validate_json(line) for line in lines]
+
+
+@dataclass(frozen=True)
+class Proof:
+    job: Job
+    start: Any  # the starting weights
+    trained: Any  # as the first launch left them
+
+    @classmethod
+    def after_first_launch(cls, job: Job) -> "Proof":
+        folders = (Path(job.model.weights), Output.of(job).model)
+        return cls(job, *(load_model(folder, "float32") for folder in folders))
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.job.model.dtype]
+
+    def of_weight_sync(self, records: list[Record]) -> str:
+        """By the last evaluation, which the engines answered after the last update."""
+        last = list(takewhile(lambda record: record.is_evaluation, reversed(records)))
+        gap, moved = self._gaps(last)
+        if not moved > _MARGIN * self.tolerance:
+            raise JobError(
+                f"weight sync is not proved: training changed the log-probabilities by only {moved:.1e}, "
+                "so a stale engine would not show; does a hook mask or remove every sample?"
+            )
+        if not gap < self.tolerance:
+            raise JobError(
+                f"weight sync does not work: the engines' log-probabilities are {gap:.1e} from those of the "
+                f"trained weights, and rounding explains {self.tolerance:.0e}"
+            )
+        return (
+            f"the engines' log-probabilities are {gap:.1e} from the trained weights'; "
+            f"a stale engine's would be {moved:.2g} away"
+        )
+
+    def of_resume(self, records: list[Record]) -> str:
+        """New engines load the starting weights, so only the checkpoint can give them the trained ones."""
+        gap, _ = self._gaps([record for record in records if not record.is_evaluation])
+        if not gap < self.tolerance:
+            raise JobError(
+                f"the resume did not restore the weights: the log-probabilities after it are {gap:.1e} from "
+                f"those before it, and rounding explains {self.tolerance:.0e}"
+            )
+        return (
+            f"step {self.job.train.steps} was saved, and a new launch went on within {gap:.1e} of its weights"
+        )
+
+    def of_logprob_gap(self, has_own_function: bool) -> str:
+        """The figure that the real job will be watched by."""
+        job, lines = self.job, read_metrics(Output.of(self.job).metrics)
+        gaps = [line["logprob_gap"] for line in lines if line["step"]]
+        if None in gaps:
+            return "not measured, in the real job either: the generate function keeps no rollout_log_probs"
+        listed = f"{', '.join(f'{gap:.1e}' for gap in gaps)} in the steps"
+        if max(gaps) < self.tolerance / min(job.rollout.temperature, 1):
+            return listed
+        causes = {
+            "top_p is below 1": job.rollout.top_p < 1,
+            "train.overlap samples from older weights": job.train.overlap,
+            "the generate function changes the tokens, or how they are sampled": has_own_function,
+        }
+        if cause := next((cause for cause, applies in causes.items() if applies), None):
+            return f"{listed}: more than rounding, as happens when {cause}"
+        raise JobError(f"the trainer and the engines disagree: logprob_gap is {listed}")
+
+    def _gaps(self, records: list[Record]) -> tuple[float, float]:
+        """From the trained weights: the engines' mean distance, and that of the starting weights."""
+        engines = np.concatenate([record.log_probs for record in records])
+        trained, start = (
+            np.concatenate([_log_probs(model, record) for record in records])
+            for model in (self.trained, self.start)
+        )
+        return float(np.abs(engines - trained).mean()), float(np.abs(start - trained).mean())
+
+
+@torch.no_grad()
+def _log_probs(model: Any, record: Record) -> Any:
+    tokens, length = torch.tensor(record.tokens), len(record.log_probs)
+    logits = model(tokens[None, :-1], logits_to_keep=length).logits[0]
+    return logits.log_softmax(-1).gather(1, tokens[-length:, None])[:, 0].numpy()

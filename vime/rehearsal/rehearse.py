@@ -1,0 +1,111 @@
+"""A rehearsal from start to end."""
+
+from pathlib import Path
+
+from vime.rehearsal import cpu, stand_ins
+from vime.rehearsal.hook import SETTINGS_VARIABLE, WRAPPER, Record, Settings
+from vime.rehearsal.launch import Launch, Say, free_port_block
+from vime.rehearsal.miniature import Miniature
+from vime.rehearsal.proof import Proof, take_records
+from vime.rehearsal.shrink import STEPS, shrink
+from vime.rehearsal.table import Table
+from vime.rehearsal.tiny_model import use_tiny_model
+from vime.runtime.errors import JobError
+from vime.spec.models import Job
+from vime.spec.models.inputs import CustomReward
+
+
+def derive(job: Job, folder: Path, calls_urls: bool) -> Miniature:
+    mini = Miniature(job, folder)
+    shrink(mini)
+    stand_ins.keep_to_this_machine(mini)
+    stand_ins.use_data(mini, calls_urls)
+    stand_ins.wrap_generation(mini)
+    use_tiny_model(mini)
+    cpu.move_to_cpu(mini)
+    return mini
+
+
+def compile_launches(mini: Miniature, port_base: int) -> tuple[Launch, Launch]:
+    """The first steps, and the resume. Its prompts may be longer than its small micro-batches."""
+    both = {"cluster.ports.base": port_base, "cluster.dashboard": False, "lint.ignore": ["token-budget"]}
+    resume = both | cpu.lighter_engines(mini) | {"train.steps": STEPS + 1}
+    resume["lint.ignore"] = ["token-budget", "idle-devices"]
+    return (
+        Launch.compile(mini.spec(both), mini.folder / "start"),
+        Launch.compile(mini.spec(resume), mini.folder / "resume"),
+    )
+
+
+def rehearse(job: Job, folder: Path, calls_urls: bool, say: Say) -> Table:
+    """Raises a JobError that names the cause, in the real job's terms."""
+    if job.runtime != "bundled":
+        raise JobError(
+            "only vime's own runtime runs on a CPU; to rehearse with it, add --set runtime=bundled"
+        )
+    cpu.require_backends(job)
+    mini = derive(job, folder, calls_urls)
+    settings = Settings.model_validate_json(mini.changes["env"][SETTINGS_VARIABLE])
+    try:
+        with free_port_block() as port_base:
+            _perform(mini, settings, *compile_launches(mini, port_base), say)
+    except JobError as error:
+        name = f"the generate function {settings.generate}" if settings.generate else "the generation"
+        note = f"\nThe data was not the job's: {data}" if (data := mini.table.replaced.get("data")) else ""
+        raise JobError(str(error).replace(f"the generate function {WRAPPER}", name) + note) from None
+    return mini.table
+
+
+def _perform(mini: Miniature, settings: Settings, start: Launch, resume: Launch, say: Say) -> None:
+    say("trying the data, the hooks and the engine's arguments")
+    start.preflight()
+    take_records(settings.records)
+
+    say(f"launching for {STEPS} steps, an evaluation and a save")
+    start.run(say)
+    records, proof = take_records(settings.records), Proof.after_first_launch(start.job)
+    proved = {"weight sync": proof.of_weight_sync(records)}
+
+    say("launching again, to resume")
+    resume.run(say)
+    proved["resume"] = proof.of_resume(take_records(settings.records))
+    proved["logprob_gap"] = proof.of_logprob_gap(settings.generate not in (None, "multi_agent"))
+    mini.table.exercised = _what_ran(start.job, settings, records) | mini.table.exercised | proved
+
+
+def _what_ran(job: Job, settings: Settings, records: list[Record]) -> dict[str, str]:
+    train, rollout = job.train, job.rollout
+    trainer = {
+        train.backend: True,
+        **{
+            f"{name} parallelism": degree > 1
+            for name, degree in train.parallel
+            if not name.endswith(("layers", "sequence"))
+        },
+        "sequence parallelism": train.parallel.sequence,
+        f"{train.recompute} recomputation": train.recompute != "none",
+        "a reference model": job.algorithm.kl_loss_coef,
+        **{f"{name} offload": is_on for name, is_on in train.offload},
+        "overlap": train.overlap,
+    }
+    engines = {
+        rollout.backend: True,
+        job.placement: True,
+        "tensor parallelism": rollout.devices_per_engine > 1,
+        "expert parallelism": rollout.expert_parallel,
+    }
+    episodes = [record.rewards for record in records if not record.is_evaluation]
+    rewards = [reward for episode in episodes for reward in episode] or [0]
+    name = (job.reward.function or "the URL") if isinstance(job.reward, CustomReward) else job.reward
+    rows = {
+        "launch": "lint, compile, launch.sh and Ray; an evaluation; a final model that transformers loads",
+        "trainer": ", ".join(feature for feature, is_on in trainer.items() if is_on),
+        "engines": ", ".join(feature for feature, is_on in engines.items() if is_on),
+        "reward": f"{name}: {len(rewards)} samples got from {min(rewards):g} to {max(rewards):g}",
+    }
+    if settings.generate:
+        sizes = sorted(map(len, episodes))
+        rows["generation"] = (
+            f"{settings.generate}: {len(sizes)} calls gave from {sizes[0]} to {sizes[-1]} samples"
+        )
+    return rows

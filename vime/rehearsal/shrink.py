@@ -1,0 +1,109 @@
+"""The fewest processes and samples that still have every kind of parallelism and batching of a job."""
+
+from typing import Any
+
+from vime.rehearsal.miniature import Miniature
+from vime.spec.layout import Layout, samples_per_step
+from vime.spec.models import Job
+
+STEPS = 2  # and one more after the resume
+RESPONSE_TOKENS = 16
+# Moves a tiny model far enough in one step that an engine with the step before's weights stands out.
+LEARNING_RATE = 5e-3
+_MAX_TOKENS_PER_DEVICE, _MAX_RANKS_WITH_REPLICAS = 512, 8
+_DEGREES = ("tensor", "pipeline", "context", "expert", "expert_tensor")
+
+
+def shrink(mini: Miniature) -> None:
+    _shrink_layout(mini)
+    _shrink_batches(mini)
+    _shrink_length(mini)
+
+
+def count_layers(job: Job) -> int:
+    """Uneven stages stay uneven."""
+    parallel = job.train.parallel
+    return 3 if parallel.first_stage_layers or parallel.last_stage_layers else 2
+
+
+def _shrink_layout(mini: Miniature) -> None:
+    job, layout, parallel = mini.job, Layout.of(mini.job), mini.job.train.parallel
+    degrees = {name: min(getattr(parallel, name), 2) for name in _DEGREES}
+    replica = degrees["tensor"] * degrees["pipeline"] * degrees["context"]
+    expert_grid = degrees["expert"] * degrees["expert_tensor"] * degrees["pipeline"]
+    ranks = max(min(replica * min(layout.data_parallel, 2), _MAX_RANKS_WITH_REPLICAS), expert_grid)
+    width = min(job.rollout.devices_per_engine, 2)
+    workers = width * min(len(layout.engines), 2)
+    if job.is_colocated:
+        ranks = workers = max(ranks, workers)
+    mini.changes |= {f"train.parallel.{name}": degree for name, degree in degrees.items()} | {
+        "train.parallel.first_stage_layers": parallel.first_stage_layers and 1,
+        "train.parallel.last_stage_layers": parallel.last_stage_layers and 2,
+        "train.devices": ranks,
+        "rollout.devices": workers,
+        "rollout.devices_per_engine": width,
+        "cluster": {"devices_per_node": ranks if job.is_colocated else ranks + workers},
+    }
+
+    real = {name: getattr(parallel, name) for name in _DEGREES} | {"data": layout.data_parallel}
+    small = degrees | {"data": ranks // replica}
+    splits = [f"{name} {_change(real[name], small[name])}" for name in real if real[name] * small[name] > 1]
+    mini.table.shrunk["trainer"] = ", ".join([f"ranks {_change(job.train.devices, ranks)}", *splits])
+    mini.table.shrunk["engines"] = (
+        f"engines {_change(len(layout.engines), workers // width)}, "
+        f"devices in each {_change(job.rollout.devices_per_engine, width)}"
+    )
+    if len(layout.nodes) > 1:
+        mini.table.shrunk["nodes"] = _change(len(layout.nodes), 1)
+        mini.table.unknown["network"] = "the nodes' addresses, firewalls and shared storage"
+
+
+def _shrink_batches(mini: Miniature) -> None:
+    job, rollout = mini.job, mini.job.rollout
+    # A generate function may make many long samples of each.
+    prompts = min(rollout.prompts_per_step, 2 if rollout.generate else 4)
+    samples = min(rollout.samples_per_prompt, 2)
+    updates, total = samples_per_step(job) // job.train.samples_per_update, prompts * samples
+    per_update = total if updates == 1 else 1 if total % 2 else total // 2
+    response = min(rollout.max_response_tokens, RESPONSE_TOKENS)
+    mini.changes |= {
+        "rollout.prompts_per_step": prompts,
+        "rollout.samples_per_prompt": samples,
+        "rollout.max_response_tokens": response,
+        "train.samples_per_update": per_update,
+        "train.max_tokens_per_device": min(job.train.max_tokens_per_device, _MAX_TOKENS_PER_DEVICE),
+    }
+    mini.table.shrunk["a step"] = (
+        f"prompts {_change(rollout.prompts_per_step, prompts)}, "
+        f"samples of each {_change(rollout.samples_per_prompt, samples)}, "
+        f"updates {_change(updates, total // per_update)}, "
+        f"response tokens {_change(rollout.max_response_tokens, response)}"
+    )
+
+
+def _shrink_length(mini: Miniature) -> None:
+    job = mini.job
+    changes: dict[str, Any] = {
+        "train.steps": STEPS,
+        "train.epochs": None,
+        "train.optimizer.lr": LEARNING_RATE,
+        "train.optimizer.warmup_steps": min(job.train.optimizer.warmup_steps, 1),
+        "checkpoint": {"every": STEPS},
+        "restarts": 0,  # a crash is to be reported, not survived
+    }
+    if job.eval:
+        changes |= {
+            "eval.every": STEPS,
+            "eval.samples_per_prompt": min(job.eval.samples_per_prompt, 2),
+            "eval.max_response_tokens": min(job.eval.max_response_tokens, RESPONSE_TOKENS),
+        }
+    mini.changes |= changes
+    length = f"{job.train.steps} steps" if job.train.steps else f"{job.train.epochs} epochs"
+    mini.table.shrunk["length"] = f"{length} -> {STEPS} steps, and one more after the resume"
+    mini.table.replaced["learning rate"] = (
+        f"{job.train.optimizer.lr:g} -> {LEARNING_RATE:g}, so that the weights move"
+    )
+
+
+def _change(real: int, small: int) -> str:
+    return f"{real:,}" if real == small else f"{real:,} -> {small}"

@@ -1,0 +1,142 @@
+"""The job's data, hooks and services where this machine has them, and stand-ins where it does not."""
+
+import json
+import os
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from vime.rehearsal.hook import EVAL_PROMPTS, SETTINGS_VARIABLE, STAND_IN_REWARD, WRAPPER, Settings
+from vime.rehearsal.miniature import Miniature, put
+from vime.rehearsal.shrink import RESPONSE_TOKENS, STEPS
+from vime.spec.models.base import as_tuple
+from vime.spec.models.inputs import CustomReward, Data, EvalSet, Reward
+
+_ROWS, _PROMPT_TOKENS = 16, 256
+
+
+def use_data(mini: Miniature, calls_urls: bool) -> None:
+    job = mini.job
+    mini.changes["data.path"] = _files(mini, "data", job.data)
+    mini.changes["reward"] = _reward(mini, "reward", job.reward, calls_urls)
+    if job.eval:
+        mini.changes["eval.data"] = {
+            name: entry.model_dump()
+            | {
+                "path": _files(mini, f"eval {name}", entry),
+                "reward": _reward(mini, f"eval {name}'s reward", entry.reward, calls_urls),
+            }
+            for name, entry in job.eval.sets.items()
+        }
+        mini.table.shrunk["evaluation"] = f"every row is read, and {EVAL_PROMPTS} of each set are answered"
+    else:
+        sums = {"path": _write_sums(mini, "eval", ".jsonl", job.data), "reward": "last_number"}
+        response = min(job.rollout.max_response_tokens, RESPONSE_TOKENS)
+        settings = {"every": STEPS, "at_start": False, "max_response_tokens": response}
+        mini.changes["eval"] = settings | {"data": {"sums": sums}}
+        mini.table.replaced["evaluation"] = "a set of made-up sums, since the job has none"
+
+
+def _files(mini: Miniature, topic: str, source: Data | EvalSet) -> list[str]:
+    paths = as_tuple(source.path)
+    present = [path for path in paths if os.path.exists(path)]
+    keys = f"{source.prompt_key} and {source.label_key}"
+    if present:
+        mini.table.exercised[topic] = f"every row of {', '.join(present)}, by the columns {keys}"
+    if absent := ", ".join(path for path in paths if path not in present):
+        instead = "nothing" if present else f"made-up sums in the same format, in the columns {keys},"
+        mini.table.replaced[topic] = f"{instead} for {absent}, which this machine lacks"
+        mini.table.unknown[topic] = "whether the real rows have those columns, and labels that can be scored"
+    return present or [_write_sums(mini, topic, Path(paths[0]).suffix.lower(), source)]
+
+
+def _write_sums(mini: Miniature, name: str, suffix: str, source: Data | EvalSet) -> str:
+    mini.make_room_for_prompts(_PROMPT_TOKENS + len(mini.job.data.prompt_suffix.encode()))
+    rows = [_sum_row(number, source, mini.job.data.chat_template is False) for number in range(_ROWS)]
+    path = mini.folder / f"{name.replace(' ', '-')}{suffix}"
+    if suffix == ".parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    else:
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def _sum_row(number: int, source: Data | EvalSet, is_plain: bool) -> dict[str, Any]:
+    text = f"What is {number} + 7?"
+    row: dict[str, Any] = {}
+    put(row, source.label_key, str(number + 7))
+    put(row, source.prompt_key, text if is_plain else [{"role": "user", "content": text}])
+    return row
+
+
+def _reward(mini: Miniature, topic: str, reward: Reward, calls_urls: bool) -> Any:
+    if not isinstance(reward, CustomReward):
+        return reward
+    if reward.url and not calls_urls:
+        mini.table.replaced[topic] = (
+            "a comparison with the label for the URL, which only --call-reward-url calls"
+        )
+    elif reward.function and (why := _why_absent(mini, reward.function)):
+        mini.table.replaced[topic] = f"a comparison with the label for {why}"
+    else:
+        return reward.model_dump(exclude_none=True)
+    return {"function": STAND_IN_REWARD}
+
+
+def _why_absent(mini: Miniature, function: str) -> str | None:
+    """With every folder of python_path here, a function that cannot be imported is a mistake to report."""
+    folders, package = mini.job.python_path, function.partition(".")[0]
+    absent = [folder for folder in folders if not os.path.isdir(folder)]
+    if not absent or PathFinder.find_spec(package, list(folders)) or find_spec(package):
+        return None
+    return f"{function}, since this machine lacks {', '.join(absent)}"
+
+
+def wrap_generation(mini: Miniature) -> None:
+    job, function = mini.job, mini.job.rollout.generate
+    if function and function != "multi_agent" and (why := _why_absent(mini, function)):
+        mini.table.replaced["generation"], function = f"one call to an engine for {why}", None
+    settings = Settings(generate=function, has_eval=bool(job.eval), records=mini.folder / "records.jsonl")
+    mini.changes["rollout.generate"] = WRAPPER
+    mini.changes["env"][SETTINGS_VARIABLE] = settings.model_dump_json()
+    mini.changes["python_path"] = [folder for folder in job.python_path if os.path.isdir(folder)]
+    mini.table.replaced["answers"] = (
+        "a random model writes noise, so most responses' text gets an ending with </think> and a right or a "
+        "wrong answer; a little noise on each reward keeps groups from being flat"
+    )
+
+
+def keep_to_this_machine(mini: Miniature) -> None:
+    """Nothing is written where the real job writes, or sent to where it reports."""
+    job = mini.job
+    trackers = {name: settings for name, settings in job.tracking if settings is not None}
+    offline = {
+        name: settings.model_dump(exclude={"path"}) | ({} if name == "tensorboard" else {"mode": "offline"})
+        for name, settings in trackers.items()
+        if find_spec("tensorboardX" if name == "tensorboard" else name)
+    }
+    env = {name: value for name, value in job.env.items() if not _is_elsewhere(name, value)}
+    secrets = [name for name in job.secrets if os.environ.get(name)]
+    mini.changes |= {
+        "output_root": str(mini.folder / "runs"),
+        "tracking": offline,
+        "env": env,
+        "secrets": secrets,
+    }
+    if offline:
+        mini.table.exercised["tracking"] = f"{', '.join(offline)}, offline"
+    left_out = [
+        *(f"tracking.{name} (not installed)" for name in trackers if name not in offline),
+        *(f"env.{name}" for name in job.env if name not in env),
+        *(f"the secret {name} (not set)" for name in job.secrets if name not in secrets),
+    ]
+    if left_out:
+        mini.table.unknown["site settings"] = f"{', '.join(left_out)}, which the rehearsal went without"
+
+
+def _is_elsewhere(name: str, value: str) -> bool:
+    is_absent_path = value.startswith("/") and not os.path.exists(value.partition(":")[0])
+    return is_absent_path or name.startswith(("WANDB_", "SWANLAB_")) or name == "TMPDIR"

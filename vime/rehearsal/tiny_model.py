@@ -1,0 +1,129 @@
+"""A model of the job's architecture that is small enough for a CPU, with random weights."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.utils.logging import disable_progress_bar
+
+from vime.rehearsal.miniature import Miniature
+from vime.rehearsal.shrink import count_layers
+from vime.runtime.errors import JobError
+from vime.runtime.supervisor.records import read_json
+from vime.runtime.tokenizer import load_tokenizer
+from vime.spec.models.inputs import is_folder
+
+_HEADS, _HEAD_DIM = 4, 32  # the narrowest head that vLLM's CPU attention has
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# Keys that describe the real model's layers, its files or its token ids.
+_DROPPED = {
+    *("layer_types", "max_window_layers", "mlp_only_layers", "num_local_experts", "quantization_config"),
+    *("auto_map", "architectures", "dtype", "torch_dtype", "bos_token_id", "pad_token_id"),
+}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT = 4, 8192
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def use_tiny_model(mini: Miniature) -> None:
+    job, real = mini.job, _local_folder(mini.job.model.path)
+    tokenizer = _tokenizer(mini, real)
+    config = _tiny_config(mini, _real_config(mini, real), tokenizer)
+    folders: dict[str, str] = {}  # weights that differ in the job differ here too
+    for name in ("path", "weights", "reference"):
+        if (source := getattr(job.model, name)) not in folders:
+            folders[source] = str(mini.folder / "models" / name)
+            _save_random_model(config, tokenizer, Path(folders[source]), seed=len(folders))
+        mini.changes[f"model.{name}"] = folders[source]
+    mini.changes["model.architecture"] = f"{folders[job.model.path]}/config.json"
+    experts = f", {config['num_experts']} experts" if config.get("num_experts") else ""
+    tying = "tied" if config.get("tie_word_embeddings") else "untied"
+    mini.table.shrunk["model"] = (
+        f"{job.model.path} -> a random {config['model_type']} with {config['num_hidden_layers']} layers"
+        f"{experts} and {config['vocab_size']:,} {tying} embeddings of width {config['hidden_size']}"
+    )
+    if others := [source for source in folders if source != job.model.path]:
+        mini.table.replaced["weights"] = f"random ones in Hugging Face's format, for {' and '.join(others)}"
+    mini.table.unknown["learning"] = "whether the real weights load, and whether the model earns a reward"
+
+
+def _local_folder(path: str) -> Path | None:
+    """A hub model counts only if it has been downloaded already."""
+    if is_folder(path):
+        return Path(path).absolute() if Path(path).is_dir() else None
+    from huggingface_hub import snapshot_download
+
+    with contextlib.suppress(OSError, ValueError):
+        return Path(snapshot_download(path, local_files_only=True))
+    return None
+
+
+def _tokenizer(mini: Miniature, real: Path | None) -> Any:
+    if real and any((real / name).exists() for name in _TOKENIZER_FILES):
+        mini.table.exercised["tokenizer"] = f"that of {mini.job.model.path}"
+        return load_tokenizer(str(real))
+    mini.table.replaced["tokenizer"] = (
+        f"a token for each byte and a plain chat template, since this machine lacks {mini.job.model.path}'s"
+    )
+    mini.make_room_for_prompts(min(mini.job.data.max_prompt_tokens * _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT))
+    symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=_CHAT_TEMPLATE)
+
+
+def _real_config(mini: Miniature, real: Path | None) -> dict[str, Any]:
+    if real and "model_type" in (config := read_json(real / "config.json")):
+        return config
+    if architecture := mini.job.model.architecture:
+        shape = architecture.model_dump(mode="json", exclude_none=True)
+        # An Architecture leaves out what does not bear on memory. Published Qwen3 models have this.
+        return shape | ({"norm_topk_prob": True} if architecture.num_experts else {})
+    mini.table.replaced["architecture"] = "qwen3, since the job's is not known; set model.architecture"
+    parallel = mini.job.train.parallel
+    has_experts = mini.job.rollout.expert_parallel or parallel.expert * parallel.expert_tensor > 1
+    return {"model_type": "qwen3_moe", **_EXPERTS} if has_experts else {"model_type": "qwen3"}
+
+
+def _tiny_config(mini: Miniature, real: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    is_grouped = real.get("num_key_value_heads", 0) != real.get("num_attention_heads")
+    has_experts = real.get("num_experts") or real.get("num_local_experts")
+    layers, context = count_layers(mini.job), mini.value("rollout.max_context_tokens")
+    tiny = {
+        "num_hidden_layers": layers,
+        # Qwen3's heads are together wider than its residual stream. Other families' must match it.
+        "hidden_size": _HEADS * _HEAD_DIM // (2 if real["model_type"].startswith("qwen3") else 1),
+        "intermediate_size": 128,
+        "num_attention_heads": _HEADS,
+        "num_key_value_heads": _HEADS // 2 if is_grouped else _HEADS,
+        "head_dim": _HEAD_DIM,
+        "vocab_size": -(-len(tokenizer) // 128) * 128,
+        "eos_token_id": tokenizer.eos_token_id,
+        "max_position_embeddings": max(real.get("max_position_embeddings", 0), context),
+        "initializer_range": 0.05,
+    }
+    if has_experts:
+        tiny |= _EXPERTS | {"decoder_sparse_step": min(real.get("decoder_sparse_step", 1), layers)}
+        tiny |= {"mlp_only_layers": [0]} if real.get("mlp_only_layers") else {}
+    return {name: value for name, value in real.items() if name not in _DROPPED} | tiny
+
+
+def _save_random_model(config: dict[str, Any], tokenizer: Any, folder: Path, seed: int) -> None:
+    disable_progress_bar()
+    torch.manual_seed(seed)
+    try:
+        settings = AutoConfig.for_model(**config, bos_token_id=None, pad_token_id=None)
+        with torch.device("meta"):
+            size = AutoModelForCausalLM.from_config(settings).num_parameters()
+        if size > 10**8:
+            raise ValueError(f"with the usual keys shrunk it still has {size:,} parameters")
+        AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
+    except (ValueError, TypeError, KeyError) as error:
+        raise JobError(f"cannot make a tiny {config['model_type']} model: {str(error)[:200]}") from None
+    tokenizer.save_pretrained(folder)
