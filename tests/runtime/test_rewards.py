@@ -189,8 +189,9 @@ def test_an_endless_comparison_scores_0_aloud_and_its_process_is_replaced(monkey
 
 def test_a_busy_process_dies_with_the_driver():
     program = (
-        "import asyncio; from vime.runtime.rewards.pool import ComparisonPool; pool = ComparisonPool(1, 600); "
-        f"print(asyncio.run(pool.are_equal('1/2', '0.5')), flush=True); asyncio.run(pool.are_equal('2', {ENDLESS!r}))"
+        "import asyncio; from vime.runtime.rewards.pool import ComparisonPool; "
+        "pool = ComparisonPool(1, 600); print(asyncio.run(pool.are_equal('1/2', '0.5')), flush=True); "
+        f"asyncio.run(pool.are_equal('2', {ENDLESS!r}))"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as driver:
         assert driver.stdout.readline() == b"True\n"

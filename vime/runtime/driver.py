@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Coroutine
-from contextlib import closing
+from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from vime.runtime.engines.group import EngineGroup
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.entry import START_FILE, reporting_verdict
 from vime.runtime.errors import CrashError
+from vime.runtime.flat_groups import FlatGroupsWatch
 from vime.runtime.inputs import Inputs
 from vime.runtime.journal import Journal, start_logging
 from vime.runtime.loop import train
@@ -27,6 +28,7 @@ from vime.runtime.run import Run
 from vime.runtime.supervisor.plan import RUNTIME_ENV_FILE, own_address
 from vime.runtime.supervisor.records import owns
 from vime.runtime.supervisor.verdict import Verdict
+from vime.runtime.tracking import Tracking
 from vime.runtime.trainers.group import TrainerGroup
 from vime.spec.job_file import JobFile
 
@@ -54,15 +56,17 @@ async def drive(compiled: JobFile, start: Manifest, attempt: str, stop: asyncio.
     endpoints, _ = await starting
 
     async def learn() -> int:
-        async with EnginePool(endpoints) as engines:
+        async with aclosing(inputs), EnginePool(endpoints) as engines:
             if job.is_colocated:  # the engines have measured an empty device, and now make room
                 await engines.sleep()
                 await start_trainer()
             await trainer.call("connect", endpoints)
-            with closing(Journal(output, attempt, start.step, inputs.num_steps)) as journal:
-                run = Run(compiled, inputs, trainer, engines, journal, start, stop)
-                await train(run)
-                return run.step
+            with Tracking(job, start.step) as tracking:
+                listeners = [tracking.record, FlatGroupsWatch(job).record]
+                with closing(Journal(output, attempt, start.step, inputs.num_steps, listeners)) as journal:
+                    run = Run(compiled, inputs, trainer, engines, journal, start, stop)
+                    await train(run)
+                    return run.step
 
     num_steps = await _unless_an_engine_dies(learn(), servers)
     return Verdict("succeeded", f"{num_steps} steps are done; the model is in {output.model}")

@@ -82,7 +82,7 @@ class Context:
         self.progress.note()
 
     def next_seed(self, tokens: list[int]) -> int:
-        """Calls are told apart by their prompts, so it does not matter in which order concurrent ones start."""
+        """Calls are told apart by their prompts, so concurrent ones may start in any order."""
         self._calls[call := hash(tuple(tokens))] += 1
         digest = hashlib.sha256(repr((self.seed, tokens, self._calls[call])).encode()).digest()
         return int.from_bytes(digest[:8]) >> 1

@@ -69,8 +69,8 @@ class Generator:
         params, temperature = _sampling(context, sampling_params), context.task.settings.temperature
         if train and not context.task.is_evaluation and params.temperature != temperature:
             raise ValueError(
-                f"tokens drawn at the temperature {params.temperature:g} cannot be trained on, as the trainer "
-                f"uses rollout.temperature ({temperature:g}); change that, or pass train=False to args.generate"
+                f"tokens drawn at the temperature {params.temperature:g} cannot be trained on, as the "
+                f"trainer uses rollout.temperature ({temperature:g}); change that, or pass train=False"
             )
         self._encode_prompt(context, sample)
         before = sample.tokens

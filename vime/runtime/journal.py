@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
@@ -14,6 +15,8 @@ from vime.runtime.supervisor import records
 
 PROMPTS_KEPT = 2
 SAMPLES_KEPT = 4
+
+Listener = Callable[[Metrics, list[Group]], None]
 
 log = logging.getLogger(__name__)
 step_log = logging.getLogger("vime.steps")  # on a terminal, the progress bar stands in for it
@@ -38,8 +41,15 @@ def start_logging(output: Output) -> None:
 
 
 class Journal:
-    def __init__(self, output: Output, attempt: str, steps_done: int, num_steps: int) -> None:
-        self.output, self.attempt, self.num_steps = output, attempt, num_steps
+    def __init__(
+        self,
+        output: Output,
+        attempt: str,
+        steps_done: int,
+        num_steps: int,
+        listeners: Sequence[Listener] = (),
+    ) -> None:
+        self.output, self.attempt, self.num_steps, self.listeners = output, attempt, num_steps, listeners
         self.require_ownership()
         records.update_status(output.root, state="running", step=steps_done, steps=num_steps)
         bar_format = "step {n}/{total} {bar} {remaining} left{postfix}"
@@ -69,6 +79,8 @@ class Journal:
             self.bar.update()
         if scores := [f"{name} {value:.3f}" for name, value in metrics.items() if name.startswith("eval/")]:
             log.info(f"step {step}  {'  '.join(scores)}")
+        for listener in self.listeners:
+            listener(metrics, groups)
 
     def _keep_samples(self, step: int, groups: list[Group]) -> None:
         lines = [

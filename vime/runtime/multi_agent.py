@@ -1,4 +1,4 @@
-"""Solvers answer, rewriters improve on their answers, and a selector picks one. It uses only the public `args`."""
+"""Solvers answer, rewriters improve on them, and a selector picks one. It uses only the public `args`."""
 
 import asyncio
 import re

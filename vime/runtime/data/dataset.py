@@ -83,8 +83,8 @@ class Dataset:
                 self._add(batch)
         if first_rows is None and self.num_dropped:
             dropped = (
-                f"{section}: dropped {self.num_dropped:,} of {self.num_dropped + len(self):,} rows, which are "
-                f"longer than data.max_prompt_tokens ({data.max_prompt_tokens}); {self._first_dropped}"
+                f"{section}: dropped {self.num_dropped:,} of {self.num_dropped + len(self):,} rows, which "
+                f"are longer than data.max_prompt_tokens ({data.max_prompt_tokens}); {self._first_dropped}"
             )
             if not self:
                 raise JobError(f"{dropped}. No row is left; raise that limit")

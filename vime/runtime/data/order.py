@@ -20,7 +20,7 @@ def count_steps(job: Job, num_rows: int) -> int:
 
 
 def rows_at(job: Job, num_rows: int, position: int) -> list[int]:
-    """A step's rows, after `position` have been taken. An epoch's last rows share a step with the next's first."""
+    """A step's rows, after `position` have been taken. A step may span two epochs."""
     places = (divmod(at, num_rows) for at in range(position, position + job.rollout.prompts_per_step))
     if not job.data.shuffle:
         return [offset for _, offset in places]
@@ -29,5 +29,5 @@ def rows_at(job: Job, num_rows: int, position: int) -> list[int]:
 
 @lru_cache(maxsize=2)
 def _shuffled(seed: int, epoch: int, num_rows: int) -> NDArray[np.int64]:
-    # numpy promises that RandomState's stream never changes, and makes no such promise for its newer generators.
+    # numpy promises that RandomState's stream never changes, but not that of its newer generators.
     return np.random.RandomState([seed, epoch]).permutation(num_rows)

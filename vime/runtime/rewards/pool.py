@@ -1,4 +1,4 @@
-"""Compares answers in other processes, since one such as 9^{9^{9^9}} can only be stopped by ending its process."""
+"""Compares answers in other processes: 9^{9^{9^9}} can only be stopped by ending its process."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""A process of the comparison pool. It reads a label and an answer from each line, and says if they are equal."""
+"""A process of the comparison pool. Each line holds a label and an answer; it says if they are equal."""
 
 import json
 import re
@@ -17,6 +17,7 @@ def are_equal(expected: str, answer: str) -> bool:
     texts = [re.sub(r"(?<!\\)\$|\\[()]", "", text).replace("−", "-").strip() for text in (expected, answer)]
     if texts[0].replace(" ", "") == texts[1].replace(" ", ""):
         return True
+    texts = [re.sub(r"(\d*\.?\d+)\s*\\?%", r"\\frac{\1}{100}", text) for text in texts]
     # Only the box as a whole counts: a part of it that happens to parse is not the answer.
     config = [LatexExtractionConfig(boxed_match_priority=0)]
     gold, given = (
