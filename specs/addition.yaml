@@ -2,7 +2,7 @@
 name: addition
 cluster: {hardware: cpu}
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
-data: {path: specs/data/addition.jsonl}
+data: {path: specs/data/addition.jsonl, max_prompt_tokens: 64}
 reward: last_number
 rollout:
   prompts_per_step: 8
@@ -10,5 +10,5 @@ rollout:
   max_response_tokens: 16
 train:
   steps: 25
-  max_tokens_per_device: 1280
+  max_tokens_per_device: 512
   optimizer: {lr: 1e-5}

@@ -64,6 +64,22 @@ def test_settings(model, num_ranks, changes):
     assert_parity(parity_job(model, num_ranks, changes))
 
 
+@pytest.mark.parametrize("num_flat_groups", [2, 4])
+def test_skipping_flat_groups_changes_no_weight_and_keeps_the_metrics_close(model, num_flat_groups):
+    compiled = parity_job(model, 2, {"algorithm": {}, "train.samples_per_update": 12})
+    plain, groups = PlainGrpo(compiled.job), make_groups(compiled.job, seed=1)
+    for [sample] in (episode for group in groups[:num_flat_groups] for episode in group):
+        sample.reward = 1.0
+    with ForkedRanks(compiled) as ranks:
+        assert_step_matches(ranks, plain, make_groups(compiled.job))
+        before, expected, metrics = plain.weights(), plain.step(groups), train(ranks, groups)
+        assert largest_difference(plain.weights(), before) > 1e-3  # Adam's momentum moves them regardless
+        assert largest_difference(ranks.weights(), plain.weights()) < 1e-5
+    assert metrics["grad_norm"] == pytest.approx(expected["grad_norm"], abs=1e-5)
+    assert metrics["entropy"] == pytest.approx(expected["entropy"], rel=0.05)
+    assert metrics["logprob_gap"] < 1e-5
+
+
 @pytest.mark.parametrize("loss_average", ["sample", "token"])
 def test_uneven_sample_counts(model, loss_average):
     assert_parity(parity_job(model, 2, {"algorithm.loss_average": loss_average}), max_samples_per_episode=3)

@@ -1,5 +1,4 @@
 """Each mistake gives exactly its finding, and each job that works gives none."""
-# ruff: noqa: E501 (a case reads best on one line)
 
 import pytest
 
@@ -76,7 +75,6 @@ FAULTY = [
     (DENSE, {"train.backend": "fsdp"}, "error backend-setting train.parallel.tensor"),
     (DENSE, FSDP | {"train.recompute": "selective"}, "error backend-setting train.recompute"),
     (DENSE, FSDP | COLOCATED | {"model.architecture": shape(), "train.parallel.context": 8}, "error trainer-heads train.parallel.context"),
-    (DENSE, {"train.offload.parameters": True}, "error backend-setting train.offload.parameters"),
     (DENSE, {"rollout.backend": "transformers"}, "error backend-setting rollout.backend"),
     (CPU, {"rollout.eager": False}, "error backend-setting rollout.eager"),
     (CPU, {"rollout.engine_args": {"seed": 1}}, "error backend-setting rollout.engine_args.seed"),

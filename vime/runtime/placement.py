@@ -1,5 +1,6 @@
 """Puts Ray actors where the layout says, and turns their failures into a job's errors."""
 
+import gc
 import os
 import pkgutil
 import sys
@@ -60,6 +61,7 @@ class ActorDied(CrashError):
 class _Holder:
     def __init__(self, log: str) -> None:
         self.log = log
+        gc.set_threshold(100_000)  # at the default, collecting takes a tenth of the time that imports do
         descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         for stream in (sys.stdout, sys.stderr):
             os.dup2(descriptor, stream.fileno())

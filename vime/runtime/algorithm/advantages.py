@@ -1,6 +1,6 @@
 """From scored samples to a step's updates: how good each response was, and what each token weighs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,12 +8,33 @@ from vime.runtime.algorithm.batch import Floats, PromptGroup, Response
 from vime.runtime.sample import Episode, Group, Sample
 
 STD_EPSILON = 1e-6
+IDLE_RESPONSES_PER_WITNESS = 8
 
 
 @dataclass
 class Update:
-    groups: list[PromptGroup]
     responses: list[tuple[Response, Sample]]
+
+    @property
+    def groups(self) -> list[PromptGroup]:
+        by_prompt: dict[tuple[int, ...], list[Response]] = {}
+        for response, sample in self.responses:
+            by_prompt.setdefault(tuple(sample.tokens[: sample.prompt_length]), []).append(response)
+        return [PromptGroup(np.array(prompt, np.int64), responses) for prompt, responses in by_prompt.items()]
+
+    def without_idle_responses(self) -> "Update":
+        """For a loss of the policy term alone, to which a response with no advantage adds nothing.
+
+        A few stay, and take the others' weight, so that entropy and logprob_gap still speak for the whole step.
+        """
+        weighed = [pair for pair in self.responses if pair[0].weights.any()]
+        idle = [pair for pair in weighed if pair[0].advantage == 0]
+        kept = idle[::IDLE_RESPONSES_PER_WITNESS]
+        idle_weight, kept_weight = (sum(float(r.weights.sum()) for r, _ in pairs) for pairs in (idle, kept))
+        witnesses = [
+            (replace(r, weights=r.weights * np.float32(idle_weight / kept_weight)), s) for r, s in kept
+        ]
+        return Update([pair for pair in weighed if pair[0].advantage != 0] + witnesses)
 
 
 def advantages(rewards: list[float]) -> list[float]:
@@ -48,14 +69,11 @@ def _update(episodes: list[tuple[Episode, list[float]]], loss_average: str) -> U
     masks = [[loss_mask(sample) for sample in episode] for episode, _ in episodes]
     counts = [sum(int(mask.sum()) for mask in episode_masks) for episode_masks in masks]
     total = sum(counts)
-    by_prompt: dict[bytes, PromptGroup] = {}
     responses = []
     for (episode, values), episode_masks, count in zip(episodes, masks, counts, strict=True):
         divisor = max(total if loss_average == "token" else count * len(episodes), 1)
         for sample, advantage, mask in zip(episode, values, episode_masks, strict=True):
             if sample.response_length:
-                prompt, tokens = np.split(np.array(sample.tokens, np.int64), [sample.prompt_length])
-                response = Response(tokens, advantage, mask / np.float32(divisor))
-                by_prompt.setdefault(prompt.tobytes(), PromptGroup(prompt, [])).responses.append(response)
-                responses.append((response, sample))
-    return Update(list(by_prompt.values()), responses)
+                tokens = np.array(sample.tokens[sample.prompt_length :], np.int64)
+                responses.append((Response(tokens, advantage, mask / np.float32(divisor)), sample))
+    return Update(responses)

@@ -27,6 +27,8 @@ class Ranks(Protocol):
 async def train_step(ranks: Ranks, compiled: JobFile, groups: list[Group], lr: float) -> dict[str, float]:
     job = compiled.job
     updates = plan_updates(groups, job.train.samples_per_update, job.algorithm.loss_average)
+    if not (job.algorithm.kl_loss_coef or job.algorithm.entropy_coef):
+        updates = [update.without_idle_responses() for update in updates]
     packed = [Packer.of(compiled).pack(update.groups) for update in updates]
     for index, shares in enumerate(packed):
         if job.algorithm.kl_loss_coef:

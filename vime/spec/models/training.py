@@ -65,7 +65,7 @@ class Parallel(Section):
 
 class Offload(Section):
     optimizer: bool = key(False, "Keep the optimizer's state in host memory; with fsdp, the shards too.")
-    parameters: bool = key(False, "With fsdp, keep the parameters in host memory between uses.")
+    parameters: bool = key(False, "Keep the parameters in host memory between uses.")
     reference: bool = key(False, "Keep the reference model in host memory between uses.")
 
 

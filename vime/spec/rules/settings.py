@@ -94,9 +94,6 @@ def backend_setting(job: Job) -> Problems:
         if train.recompute == "selective":
             yield error("train.recompute", "fsdp has no selective recomputation", "use full or none")
         return
-    if train.offload.parameters:
-        message = "megatron cannot keep its parameters on the host"
-        yield error("train.offload.parameters", message, "offload the optimizer, or use train.backend: fsdp")
     if train.offload.optimizer and not job.hardware.is_ascend and job.model.dtype != "bfloat16":
         message = "on cpu, megatron offloads its optimizer only in bfloat16"
         yield error("train.offload.optimizer", message, "remove it, or set model.dtype: bfloat16")

@@ -1,24 +1,22 @@
-"""The CPU as a Device."""
+"""The CPU as a Device. torch is imported late, since the process that launches an engine has no use for it."""
 
 import os
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from vime.runtime.devices.base import EngineLaunch, MegatronAdapter
 from vime.runtime.devices.cpu import memory
-from vime.runtime.devices.cpu.attention import packed_attention
 from vime.runtime.devices.cpu.vllm import vllm_launch
-from vime.runtime.transports.base import Transport
-from vime.runtime.transports.gloo import GlooBroadcast
-from vime.runtime.transports.shared_memory import SharedMemoryHandles
 from vime.spec.job_file import JobFile
 from vime.spec.layout import EngineLayout
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vime.runtime.transports.base import Transport
 
 
 class CpuDevice:
     collective = "gloo"
-    torch_device = torch.device("cpu")
-    attention = staticmethod(packed_attention)
     release_memory = staticmethod(memory.release_freed_memory)
     peak_memory = staticmethod(memory.take_peak_memory)
 
@@ -29,8 +27,16 @@ class CpuDevice:
         self.num_engine_workers = sum(len(engine.devices) for engine in layout.engines if engine.node == node)
 
     def activate(self, device_id: int) -> None:
+        import torch
+
         memory.keep_freed_memory()
         torch.set_num_threads(self._threads(self.num_ranks))
+        self.torch_device = torch.device("cpu")
+
+    def attention(self, *args: Any, **kwargs: Any) -> "Tensor":
+        from vime.runtime.devices.cpu.attention import packed_attention
+
+        return packed_attention(*args, **kwargs)
 
     def prepare_megatron(self) -> MegatronAdapter:
         from vime.runtime.devices.cpu.megatron import prepare
@@ -44,7 +50,10 @@ class CpuDevice:
         launch.env |= memory.KEEP_FREED_MEMORY | threads
         return launch
 
-    def transport(self, rank: int) -> Transport:
+    def transport(self, rank: int) -> "Transport":
+        from vime.runtime.transports.gloo import GlooBroadcast
+        from vime.runtime.transports.shared_memory import SharedMemoryHandles
+
         return (SharedMemoryHandles if self.compiled.job.is_colocated else GlooBroadcast)(self.compiled, rank)
 
     def _threads(self, num_peers: int) -> int:

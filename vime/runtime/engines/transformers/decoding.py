@@ -64,15 +64,19 @@ def generate(model: Any, sequences: list[Sequence]) -> None:
         )
         for sequence, row in zip(sequences, rows, strict=True):
             sequence.extend(output.logits[row, -1].float())
-        going_on = [(s, row) for s, row in zip(sequences, rows, strict=True) if not s.finish_reason]
+        going_on = [
+            (s, (row, s.tokens[-1])) for s, row in zip(sequences, rows, strict=True) if not s.finish_reason
+        ]
         if not going_on:
             return
-        sequences, kept = [sequence for sequence, _ in going_on], [row for _, row in going_on]
-        rows, cache = list(range(len(kept))), output.past_key_values
-        if kept != list(range(len(mask))):
-            cache.batch_select_indices(torch.tensor(kept))
-        mask = torch.nn.functional.pad(mask[kept], (0, 1), value=True)
-        tokens = torch.tensor([[sequence.tokens[-1]] for sequence in sequences])
+        # Responses that are alike so far go on sharing a row.
+        branches = {branch: row for row, branch in enumerate(sorted({branch for _, branch in going_on}))}
+        sequences, rows = [s for s, _ in going_on], [branches[branch] for _, branch in going_on]
+        parents, cache = [parent for parent, _ in branches], output.past_key_values
+        if parents != list(range(len(mask))):
+            cache.batch_select_indices(torch.tensor(parents))
+        mask = torch.nn.functional.pad(mask[parents], (0, 1), value=True)
+        tokens = torch.tensor([[token] for _, token in branches])
 
 
 def _draw(logits: Tensor, sampling: Sampling, uniform: float) -> tuple[int, float]:
