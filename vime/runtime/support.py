@@ -8,7 +8,6 @@ from vime.spec.models import Job
 def require_support(job: Job) -> None:
     unsupported = {
         "runtime: upstream": job.runtime == "upstream",
-        f"cluster.hardware: {job.cluster.hardware}": job.hardware.is_ascend,
         "train.overlap": job.train.overlap,
     }
     if refused := [name for name, is_used in unsupported.items() if is_used]:

@@ -8,22 +8,17 @@ import torch
 from torch import Tensor
 
 from vime.runtime.engines.endpoint import Endpoint
-from vime.runtime.errors import JobError
 from vime.runtime.transports.base import BUCKET_BYTES, allocate, buckets, describe
+from vime.runtime.transports.colocation import ranks_by_engine
 from vime.spec.job_file import JobFile
-from vime.spec.layout import Slot
 
 
 class SharedMemoryHandles:
     """Each engine is served by the trainer rank on its first device."""
 
     def __init__(self, compiled: JobFile, rank: int, bucket_bytes: int = BUCKET_BYTES) -> None:
-        layout = compiled.layout
         self.bucket_bytes = bucket_bytes
-        first_slots = [Slot(node=engine.node, device=engine.devices[0]) for engine in layout.engines]
-        if not set(first_slots) <= set(layout.trainer):
-            raise JobError("a colocated engine has no trainer rank on its device; lower rollout.devices")
-        self.is_served = [slot == layout.trainer[rank] for slot in first_slots]
+        self.is_served = [ranks[0] == rank for ranks in ranks_by_engine(compiled.layout)]
         self.engine: Endpoint | None = None
 
     def connect(self, engines: list[Endpoint]) -> None:

@@ -1,7 +1,8 @@
 """The releases whose source this layer was checked against. It reads metadata only, and imports no library."""
 
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 
 from vime.runtime.errors import JobError
@@ -18,19 +19,25 @@ FIX = "use the image that docker/build.sh builds, or install what docs/ascend.md
 
 def version_problems(job: Job, version_of: Callable[[str], str] = metadata.version) -> list[str]:
     """A sentence for each package that the job needs and that is missing or unsupported. FIX cures them all."""
-    problems = []
-    for user in ("device", job.rollout.backend, job.train.backend):
-        for package, release in SUPPORTED.get(user, {}).items():
-            try:
-                found = version_of(package)
-            except metadata.PackageNotFoundError:
-                problems.append(f"{package} is not installed, and vime needs {release}")
-                continue
-            if not re.match(rf"{re.escape(release)}(?!\d)", found):
-                problems.append(f"{package} is {found}, and vime supports only {release}")
-    return problems
+    return list(_problems(("device", job.rollout.backend, job.train.backend), version_of))
 
 
 def require_versions(job: Job) -> None:
     if problems := version_problems(job):
         raise JobError(f"{'; '.join(problems)}: {FIX}")
+
+
+def _problems(users: Iterable[str], version_of: Callable[[str], str]) -> Iterator[str]:
+    for user in users:
+        for package, release in SUPPORTED.get(user, {}).items():
+            try:
+                found = version_of(package)
+            except metadata.PackageNotFoundError:
+                yield f"{package} is not installed, and vime needs {release}"
+                continue
+            if not re.match(rf"{re.escape(release)}(?!\d)", found):
+                yield f"{package} is {found}, and vime supports only {release}"
+
+
+if __name__ == "__main__":  # the last step of an image's build
+    sys.exit("\n".join(_problems(SUPPORTED, metadata.version)) or 0)

@@ -1,11 +1,10 @@
 """Transformer Engine's layers in plain torch. Bridge tells how a layer is sharded by its class's name."""
 
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
 from megatron.core.models.backends import LocalSpecProvider
-from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.utils import make_tp_sharded_tensor_for_checkpoint
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 
 from vime.runtime.devices.cpu.attention import packed_attention
+from vime.runtime.devices.megatron_attention import PackedAttention
 
 
 def _norm_weight(config: Any, size: int) -> nn.Parameter:
@@ -41,38 +41,8 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
         return super().forward(rms_norm(hidden, weight.shape, weight, self.config.layernorm_epsilon))
 
 
-class TEDotProductAttention(nn.Module):
-    """Causal attention on packed sequences, as [tokens, heads, head_dim]."""
-
-    def __init__(self, config: Any, pg_collection: Any, **options: Any) -> None:
-        super().__init__()
-        self.scale = config.kv_channels**-0.5
-        self.context_group = pg_collection.cp
-
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Any, **options: Any
-    ) -> Tensor:
-        bounds = packed_seq_params.cu_seqlens_q.tolist()
-        query_lengths = key_lengths = [end - start for start, end in pairwise(bounds)]
-        if self.context_group.size() > 1:
-            visible, query_lengths, key_lengths = self._visible_keys(bounds)
-            key, value = (
-                gather_from_sequence_parallel_region(part.contiguous(), group=self.context_group)[visible]
-                for part in (key, value)
-            )
-        return packed_attention(query, key, value, query_lengths, key_lengths, self.scale)
-
-    def _visible_keys(self, bounds: list[int]) -> tuple[Tensor, list[int], list[int]]:
-        """A rank holds two chunks of each sequence, and each of them sees the chunks up to itself."""
-        size, rank = self.context_group.size(), self.context_group.rank()
-        gathered = torch.arange(bounds[-1]).view(size, -1)
-        visible, query_lengths = [], []
-        for start, end in pairwise(bounds):
-            early, late = gathered[:, start // size : end // size].chunk(2, dim=1)
-            chunks = torch.cat([early, late.flip(0)])
-            visible += [chunks[: own + 1].flatten() for own in (rank, 2 * size - 1 - rank)]
-            query_lengths += [chunks.size(1)] * 2
-        return torch.cat(visible), query_lengths, [len(keys) for keys in visible]
+class TEDotProductAttention(PackedAttention):
+    kernel = packed_attention
 
 
 class _GroupedLinear(nn.Module):

@@ -1,0 +1,66 @@
+"""An Ascend NPU as a Device. An engine's host makes one too, so only `activate` takes hold of the hardware."""
+
+import gc
+import os
+
+import torch
+import torch_npu
+
+from vime.runtime.devices.ascend.attention import packed_attention
+from vime.runtime.devices.ascend.vllm import VISIBLE_DEVICES, vllm_launch
+from vime.runtime.devices.base import EngineLaunch, MegatronAdapter
+from vime.runtime.errors import JobError
+from vime.runtime.transports.base import Transport
+from vime.runtime.transports.hccl import HcclBroadcast
+from vime.runtime.transports.npu_ipc import NpuIpcHandles
+from vime.spec.job_file import JobFile
+from vime.spec.layout import EngineLayout
+
+
+class AscendDevice:
+    collective = "hccl"
+    torch_device: torch.device
+    attention = staticmethod(packed_attention)
+
+    def __init__(self, compiled: JobFile) -> None:
+        self.compiled = compiled
+
+    def activate(self, device_id: int) -> None:
+        index = _torch_index(device_id)
+        torch_npu.npu.set_device(index)
+        torch_npu.npu.init()  # or FSDP's mesh takes the process for unbound, and picks a device by rank
+        self.torch_device = torch.device("npu", index)
+
+    def prepare_megatron(self) -> MegatronAdapter:
+        from vime.runtime.devices.ascend.megatron import prepare
+
+        return prepare(self.compiled.job)
+
+    def engine_launch(self, engine: EngineLayout) -> EngineLaunch:
+        return vllm_launch(self.compiled.job, engine)
+
+    def transport(self, rank: int) -> Transport:
+        return (NpuIpcHandles if self.compiled.job.is_colocated else HcclBroadcast)(self.compiled, rank)
+
+    def release_memory(self) -> None:
+        gc.collect()
+        torch_npu.npu.synchronize()
+        torch_npu.npu.ipc_collect()  # buckets that the engines have let go of since they were dropped here
+        torch_npu.npu.empty_cache()
+
+    def peak_memory(self) -> int:
+        peak: int = torch_npu.npu.max_memory_allocated()
+        torch_npu.npu.reset_peak_memory_stats()
+        return peak
+
+
+def _torch_index(device_id: int) -> int:
+    """torch numbers the visible devices from 0. CANN drops an id that it does not have, without a word."""
+    listed, count = os.environ.get(VISIBLE_DEVICES, ""), torch_npu.npu.device_count()
+    visible = [int(word) for word in listed.split(",")] if listed else list(range(count))
+    if device_id not in visible or len(visible) != count:
+        raise JobError(
+            f"this rank needs NPU {device_id}, but CANN finds {count} devices with {VISIBLE_DEVICES}={listed}; "
+            "check cluster.devices against `npu-smi info`, and that no other container holds them"
+        )
+    return visible.index(device_id)

@@ -1,0 +1,75 @@
+"""Megatron on an NPU, through MindSpeed. It changes torch for the whole process, so only a rank may use this."""
+
+import importlib
+import sys
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import torch
+
+from vime.runtime.devices.ascend.attention import packed_attention
+from vime.runtime.errors import JobError
+from vime.spec.models import Job
+
+# Bridge imports these, for features that vime does not use, while MindSpeed imports Bridge.
+_ABSENT = [
+    "transformer_engine.pytorch.TransformerLayer",
+    "modelopt.torch.distill.plugins.megatron.DistillationConfig",
+]
+# MindSpeed has no kernel for the first, and installs one for the second only from a command line.
+_OFF = ("apply_rope_fusion", "moe_permute_fusion")
+
+
+class MindSpeedAdapter:
+    def __init__(self, job: Job, switches: set[str]) -> None:
+        self.refused = sorted(
+            name
+            for name, value in job.train.backend_args.items()
+            if name in switches or (name in _OFF and value)
+        )
+
+    def configure(self, provider: Any) -> None:
+        if self.refused:
+            raise JobError(
+                f"train.backend_args has {', '.join(self.refused)}, which would do nothing: "
+                "vime runs MindSpeed without its optional features; remove that"
+            )
+        for name in _OFF:
+            setattr(provider, name, False)
+        provider.gradient_accumulation_fusion = False  # each rank would compile its kernel on first use
+        provider.use_fused_rmsnorm = True  # the other kind sums squares in bf16
+        # Unused with packed sequences, but MindSpeed checks it.
+        provider.seq_length += -provider.seq_length % (2 * provider.context_parallel_size)
+
+
+def prepare(job: Job) -> MindSpeedAdapter:
+    return MindSpeedAdapter(job, _import_megatron())
+
+
+@cache
+def _import_megatron() -> set[str]:
+    """Returns the names of MindSpeed's own switches."""
+    from mindspeed.patch_utils import MindSpeedPatchesManager
+
+    for name in _ABSENT:
+        MindSpeedPatchesManager.register_patch(name, torch.nn.Module, create_dummy=True)
+    # It would take the flags of Ray's worker for its own, and make each a field of Megatron's config.
+    with mock.patch.object(sys, "argv", sys.argv[:1]):
+        importlib.import_module("mindspeed.megatron_adaptor")
+    _use_packed_attention()
+    from mindspeed.args_utils import get_mindspeed_args
+
+    return set(vars(get_mindspeed_args()))
+
+
+def _use_packed_attention() -> None:
+    """MindSpeed's context parallelism expects packed sequences to be cut in other ways than Megatron's."""
+    from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+    from vime.runtime.devices.megatron_attention import PackedAttention
+
+    class NpuAttention(PackedAttention):
+        kernel = packed_attention
+
+    TESpecProvider.core_attention = lambda provider: NpuAttention

@@ -1,0 +1,34 @@
+"""vLLM-Ascend's worker, repaired so that a mixture of experts survives sleep."""
+
+import os
+
+from torch import Tensor
+from vllm_ascend.distributed.weight_transfer import npu_ipc_engine
+from vllm_ascend.ops.fused_moe import moe_comm_method
+from vllm_ascend.worker.worker import NPUWorker
+
+
+class AscendWorker(NPUWorker):
+    def load_model(self) -> None:
+        super().load_model()
+        # A device's name in a handle starts with this. It would be the address that leads to a public one.
+        npu_ipc_engine.get_ip = lambda: os.environ["VLLM_HOST_IP"]
+        self._constants = [(tensor, tensor.to("cpu", copy=True)) for tensor in self._dispatcher_tensors()]
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        model = self.model_runner.model
+        parameters = dict(model.named_parameters())
+        super().wake_up(tags)
+        # It has put transposed views in place of the experts' weights, which neither kernels nor updates fit.
+        for name, parameter in parameters.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, parameter)
+        if tags is None or "weights" in tags:
+            for tensor, values in self._constants:
+                tensor.copy_(values)
+
+    @staticmethod
+    def _dispatcher_tensors() -> list[Tensor]:
+        """They lie among the weights, so sleep drops them, but they are no buffers, so nothing restores them."""
+        dispatchers = [method.token_dispatcher for method in moe_comm_method._MoECommMethods.values()]
+        return [value for each in dispatchers for value in vars(each).values() if isinstance(value, Tensor)]
