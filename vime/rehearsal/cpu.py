@@ -39,8 +39,7 @@ def move_to_cpu(mini: Miniature) -> None:
         sync = "shared memory for NPU IPC" if job.is_colocated else "gloo for HCCL"
         mini.table.replaced["devices"] = f"CPU processes for NPUs, and {sync}"
         mini.table.unknown |= {
-            "NPUs": "the driver, CANN, HCCL, and the kernels of torch-npu and vLLM-Ascend"
-            + (" and MindSpeed" if job.train.backend == "megatron" else ""),
+            "NPUs": "the driver, CANN, HCCL, and every kernel of the Ascend libraries",
             "memory": "whether the real model fits (`vime plan` estimates it), and how fast a step is",
         }
     if job.container:
@@ -88,16 +87,3 @@ def _leave_out_device_settings(mini: Miniature) -> None:
         mini.table.unknown["device settings"] = f"{', '.join(left_out)}, which were left out"
     kept["rollout.engine_args"]["max_num_seqs"] = MAX_SEQUENCES
     mini.changes |= kept
-
-
-def lighter_engines(mini: Miniature) -> dict[str, Any]:
-    """For the resume. Engines keep nothing between launches, and vLLM's start is most of a launch."""
-    if mini.job.rollout.backend != "vllm":
-        return {}
-    mini.table.replaced["resume's engines"] = "transformers for vLLM, which starts slowly and resumes nothing"
-    unset = ("devices_per_engine", "memory_fraction", "expert_parallel", "engine_args")
-    changes: dict[str, Any] = {f"rollout.{name}": None for name in unset}
-    return changes | {
-        "rollout.backend": "transformers",
-        "rollout.devices": None if mini.job.is_colocated else 1,
-    }

@@ -38,6 +38,7 @@ class Record(BaseModel):
 
     is_evaluation: bool
     rewards: list[float]
+    roles: list[str] = []  # of a team's samples, as multi_agent marks them
     tokens: list[int]
     log_probs: list[float]
 
@@ -85,10 +86,12 @@ async def generate(args: HookArgs, sample: Sample, sampling_params: dict[str, An
         if isinstance(reward, Real):
             rewards.append(float(reward))
             each.reward = rewards[-1] + (0 if evaluation else _chance(each) / 100)
+    roles = [str(each.metadata["role"]) for each in episode if "role" in (each.metadata or ())]
     probe = await HookArgs.generate(args, prompt, _PROBE, train=False)
     record = Record(
         is_evaluation=evaluation,
         rewards=rewards,
+        roles=roles,
         tokens=probe.tokens,
         log_probs=probe.rollout_log_probs or [],
     )

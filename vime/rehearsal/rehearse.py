@@ -1,16 +1,18 @@
 """A rehearsal from start to end."""
 
+from collections import Counter
 from pathlib import Path
 
 from vime.rehearsal import cpu, stand_ins
-from vime.rehearsal.hook import SETTINGS_VARIABLE, WRAPPER, Record, Settings
+from vime.rehearsal.hook import SETTINGS_VARIABLE, STAND_IN_REWARD, WRAPPER, Record, Settings
 from vime.rehearsal.launch import Launch, Say, free_port_block
 from vime.rehearsal.miniature import Miniature
 from vime.rehearsal.proof import Proof, take_records
-from vime.rehearsal.shrink import STEPS, shrink
-from vime.rehearsal.table import Table
+from vime.rehearsal.shrink import DEGREES, STEPS, shrink
+from vime.rehearsal.table import Rows, Table
 from vime.rehearsal.tiny_model import use_tiny_model
 from vime.runtime.errors import JobError
+from vime.spec.layout import Layout
 from vime.spec.models import Job
 from vime.spec.models.inputs import CustomReward
 
@@ -29,11 +31,9 @@ def derive(job: Job, folder: Path, calls_urls: bool) -> Miniature:
 def compile_launches(mini: Miniature, port_base: int) -> tuple[Launch, Launch]:
     """The first steps, and the resume. Its prompts may be longer than its small micro-batches."""
     both = {"cluster.ports.base": port_base, "cluster.dashboard": False, "lint.ignore": ["token-budget"]}
-    resume = both | cpu.lighter_engines(mini) | {"train.steps": STEPS + 1}
-    resume["lint.ignore"] = ["token-budget", "idle-devices"]
     return (
         Launch.compile(mini.spec(both), mini.folder / "start"),
-        Launch.compile(mini.spec(resume), mini.folder / "resume"),
+        Launch.compile(mini.spec(both | {"train.steps": STEPS + 1}), mini.folder / "resume"),
     )
 
 
@@ -70,18 +70,16 @@ def _perform(mini: Miniature, settings: Settings, start: Launch, resume: Launch,
     resume.run(say)
     proved["resume"] = proof.of_resume(take_records(settings.records))
     proved["logprob_gap"] = proof.of_logprob_gap(settings.generate not in (None, "multi_agent"))
-    mini.table.exercised = _what_ran(start.job, settings, records) | mini.table.exercised | proved
+    ran = _features(start.job) | _what_hooks_did(start.job, settings, records)
+    mini.table.exercised = ran | mini.table.exercised | proved
 
 
-def _what_ran(job: Job, settings: Settings, records: list[Record]) -> dict[str, str]:
+def _features(job: Job) -> Rows:
     train, rollout = job.train, job.rollout
     trainer = {
         train.backend: True,
-        **{
-            f"{name} parallelism": degree > 1
-            for name, degree in train.parallel
-            if not name.endswith(("layers", "sequence"))
-        },
+        "data parallelism": Layout.of(job).data_parallel > 1,
+        **{f"{name} parallelism": getattr(train.parallel, name) > 1 for name in DEGREES},
         "sequence parallelism": train.parallel.sequence,
         f"{train.recompute} recomputation": train.recompute != "none",
         "a reference model": job.algorithm.kl_loss_coef,
@@ -94,18 +92,22 @@ def _what_ran(job: Job, settings: Settings, records: list[Record]) -> dict[str, 
         "tensor parallelism": rollout.devices_per_engine > 1,
         "expert parallelism": rollout.expert_parallel,
     }
-    episodes = [record.rewards for record in records if not record.is_evaluation]
-    rewards = [reward for episode in episodes for reward in episode] or [0]
-    name = (job.reward.function or "the URL") if isinstance(job.reward, CustomReward) else job.reward
-    rows = {
+    return {
         "launch": "lint, compile, launch.sh and Ray; an evaluation; a final model that transformers loads",
         "trainer": ", ".join(feature for feature, is_on in trainer.items() if is_on),
         "engines": ", ".join(feature for feature, is_on in engines.items() if is_on),
-        "reward": f"{name}: {len(rewards)} samples got from {min(rewards):g} to {max(rewards):g}",
     }
+
+
+def _what_hooks_did(job: Job, settings: Settings, records: list[Record]) -> Rows:
+    calls = [record for record in records if not record.is_evaluation]
+    rewards = [reward for call in calls for reward in call.rewards]
+    name = (job.reward.function or "the URL") if isinstance(job.reward, CustomReward) else job.reward
+    rows = {}
+    if rewards and name != STAND_IN_REWARD:
+        rows["reward"] = f"{name}: {len(rewards)} samples, rewarded from {min(rewards):g} to {max(rewards):g}"
     if settings.generate:
-        sizes = sorted(map(len, episodes))
-        rows["generation"] = (
-            f"{settings.generate}: {len(sizes)} calls gave from {sizes[0]} to {sizes[-1]} samples"
-        )
+        roles = Counter(role for call in calls for role in call.roles)
+        by_role = "".join(f", {count} as {role}" for role, count in roles.items())
+        rows["generation"] = f"{settings.generate}: {len(calls)} calls made {len(rewards)} samples{by_role}"
     return rows

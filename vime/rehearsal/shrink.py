@@ -11,7 +11,7 @@ RESPONSE_TOKENS = 16
 # Moves a tiny model far enough in one step that an engine with the step before's weights stands out.
 LEARNING_RATE = 5e-3
 _MAX_TOKENS_PER_DEVICE, _MAX_RANKS_WITH_REPLICAS = 512, 8
-_DEGREES = ("tensor", "pipeline", "context", "expert", "expert_tensor")
+DEGREES = ("tensor", "pipeline", "context", "expert", "expert_tensor")
 
 
 def shrink(mini: Miniature) -> None:
@@ -28,7 +28,7 @@ def count_layers(job: Job) -> int:
 
 def _shrink_layout(mini: Miniature) -> None:
     job, layout, parallel = mini.job, Layout.of(mini.job), mini.job.train.parallel
-    degrees = {name: min(getattr(parallel, name), 2) for name in _DEGREES}
+    degrees = {name: min(getattr(parallel, name), 2) for name in DEGREES}
     replica = degrees["tensor"] * degrees["pipeline"] * degrees["context"]
     expert_grid = degrees["expert"] * degrees["expert_tensor"] * degrees["pipeline"]
     ranks = max(min(replica * min(layout.data_parallel, 2), _MAX_RANKS_WITH_REPLICAS), expert_grid)
@@ -45,7 +45,7 @@ def _shrink_layout(mini: Miniature) -> None:
         "cluster": {"devices_per_node": ranks if job.is_colocated else ranks + workers},
     }
 
-    real = {name: getattr(parallel, name) for name in _DEGREES} | {"data": layout.data_parallel}
+    real = {name: getattr(parallel, name) for name in DEGREES} | {"data": layout.data_parallel}
     small = degrees | {"data": ranks // replica}
     splits = [f"{name} {_change(real[name], small[name])}" for name in real if real[name] * small[name] > 1]
     mini.table.shrunk["trainer"] = ", ".join([f"ranks {_change(job.train.devices, ranks)}", *splits])

@@ -19,6 +19,8 @@ _ROWS, _PROMPT_TOKENS = 16, 256
 def use_data(mini: Miniature, calls_urls: bool) -> None:
     job = mini.job
     mini.changes["data.path"] = _files(mini, "data", job.data)
+    if "data" not in mini.table.exercised:
+        mini.make_room_for_prompts(_PROMPT_TOKENS + len(mini.job.data.prompt_suffix.encode()))
     mini.changes["reward"] = _reward(mini, "reward", job.reward, calls_urls)
     if job.eval:
         mini.changes["eval.data"] = {
@@ -52,7 +54,6 @@ def _files(mini: Miniature, topic: str, source: Data | EvalSet) -> list[str]:
 
 
 def _write_sums(mini: Miniature, name: str, suffix: str, source: Data | EvalSet) -> str:
-    mini.make_room_for_prompts(_PROMPT_TOKENS + len(mini.job.data.prompt_suffix.encode()))
     rows = [_sum_row(number, source, mini.job.data.chat_template is False) for number in range(_ROWS)]
     path = mini.folder / f"{name.replace(' ', '-')}{suffix}"
     if suffix == ".parquet":
@@ -65,7 +66,7 @@ def _write_sums(mini: Miniature, name: str, suffix: str, source: Data | EvalSet)
 
 
 def _sum_row(number: int, source: Data | EvalSet, is_plain: bool) -> dict[str, Any]:
-    text = f"What is {number} + 7?"
+    text = f"{number}+7=?"
     row: dict[str, Any] = {}
     put(row, source.label_key, str(number + 7))
     put(row, source.prompt_key, text if is_plain else [{"role": "user", "content": text}])

@@ -69,7 +69,7 @@ def _tokenizer(mini: Miniature, real: Path | None) -> Any:
         mini.table.exercised["tokenizer"] = f"that of {mini.job.model.path}"
         return load_tokenizer(str(real))
     mini.table.replaced["tokenizer"] = (
-        f"a token for each byte and a plain chat template, since this machine lacks {mini.job.model.path}'s"
+        "a token for each byte and a plain chat template, since the model's own is not on this machine"
     )
     mini.make_room_for_prompts(min(mini.job.data.max_prompt_tokens * _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT))
     symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]

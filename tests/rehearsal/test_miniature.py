@@ -1,0 +1,140 @@
+"""What a job is shrunk to. Nothing is launched."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import make_model, make_tokenizer
+from tests.support.specs import make_job
+from vime.rehearsal.hook import SETTINGS_VARIABLE, STAND_IN_REWARD
+from vime.rehearsal.launch import free_port_block
+from vime.rehearsal.rehearse import compile_launches, derive
+from vime.runtime.inputs import load_data
+from vime.runtime.tokenizer import load_tokenizer
+from vime.spec.layout import Layout
+from vime.spec.lint import lint
+from vime.spec.loader import load
+
+SPECS = sorted((Path(__file__).parents[2] / "specs").glob("qwen3-*.yaml"))
+MOE = next(path for path in SPECS if path.stem == "qwen3-30b-a3b")
+
+
+def shrunk(job, folder, calls_urls=False):
+    """The first launch's job, and the table."""
+    mini = derive(job, folder, calls_urls)
+    return compile_launches(mini, 15000)[0].job, mini.table
+
+
+def features(job):
+    layout, shape = Layout.of(job), job.model.shape
+    return {
+        **{name: degree > 1 if type(degree) is int else degree for name, degree in job.train.parallel},
+        "first_stage_layers": bool(job.train.parallel.first_stage_layers),
+        "last_stage_layers": bool(job.train.parallel.last_stage_layers),
+        "replicas": layout.data_parallel > 1,
+        "several engines": len(layout.engines) > 1,
+        "wide engines": job.rollout.devices_per_engine > 1,
+        "several updates": layout.updates_per_step > 1,
+        "trainer": (job.train.backend, job.train.recompute, job.train.offload, job.algorithm),
+        "engine": (job.rollout.backend, job.rollout.expert_parallel, job.placement),
+        "model": (shape.model_type, shape.tie_word_embeddings, shape.num_experts > 0),
+        "data": (job.data.prompt_key, job.data.label_key, job.data.prompt_suffix, job.reward),
+    }
+
+
+@pytest.mark.parametrize("path", SPECS, ids=lambda path: path.stem)
+def test_a_reference_job_keeps_its_features_in_a_few_processes(tmp_path, path):
+    real = load(path).job
+    small, table = shrunk(real, tmp_path)
+    assert features(small) == features(real)
+    assert max(small.train.devices, small.rollout.devices) <= 4
+    assert [lint([str(tmp_path / name)]).findings for name in ("start.yaml", "resume.yaml")] == [[], []]
+    assert Path(small.output).is_relative_to(tmp_path)
+    assert ("nodes" in table.shrunk) == (len(Layout.of(real).nodes) > 1)
+
+    data, _ = load_data(small, load_tokenizer(small.model.path))
+    assert (len(data), data[0].label) == (16, "7")
+    assert Path(small.data.path[0]).suffix == Path(real.data.path).suffix
+    assert real.data.path in table.replaced["data"]
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        "{tensor: 2, pipeline: 2, expert: 2, expert_tensor: 2, first_stage_layers: 20}",
+        "{tensor: 1, pipeline: 4, context: 2, expert: 2, first_stage_layers: 10, last_stage_layers: 10}",
+        "{tensor: 2, pipeline: 2, context: 2, expert: 4, last_stage_layers: 20}",
+        "{tensor: 1, expert: 8}",
+    ],
+)
+def test_every_kind_of_parallelism_is_kept(tmp_path, parallel):
+    real = load(MOE, [f"train.parallel={parallel}"]).job
+    assert features(shrunk(real, tmp_path)[0]) == features(real)
+
+
+def test_a_model_and_data_that_are_here_are_used(tmp_path):
+    model = make_model(tmp_path / "real", "llama", num_hidden_layers=5, tie_word_embeddings=True)
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "1+1=?", "label": 2}\n')
+    small, table = shrunk(
+        make_job({"model.path": model, "data.path": [str(rows), "/absent.jsonl"]}), tmp_path
+    )
+    config = json.loads(Path(small.model.path, "config.json").read_text())
+    assert (config["model_type"], config["num_hidden_layers"], config["tie_word_embeddings"]) == (
+        "llama",
+        2,
+        True,
+    )
+    assert config["rope_parameters"]["rope_theta"] == 1e6
+    assert load_tokenizer(small.model.path).get_vocab() == make_tokenizer().get_vocab()
+    assert (small.data.path, small.data.max_prompt_tokens) == ((str(rows),), 64)
+    assert "/absent.jsonl" in table.replaced["data"]
+    assert "tokenizer" in table.exercised
+
+
+def test_only_hooks_whose_folder_is_absent_are_replaced(tmp_path):
+    (tmp_path / "mine.py").touch()
+    hooks = {"reward": {"function": "theirs.score"}, "rollout.generate": "mine.generate"}
+    small, table = shrunk(make_job(hooks | {"python_path": [str(tmp_path), "/absent/hooks"]}), tmp_path)
+    assert small.reward.function == STAND_IN_REWARD
+    assert "theirs.score" in table.replaced["reward"]
+    assert json.loads(small.env[SETTINGS_VARIABLE])["generate"] == "mine.generate"
+
+    small, _ = shrunk(make_job(hooks | {"python_path": [str(tmp_path)]}), tmp_path)
+    assert small.reward.function == "theirs.score"
+
+
+@pytest.mark.parametrize("calls_urls", [False, True])
+def test_a_reward_url_is_called_only_when_asked(tmp_path, calls_urls):
+    url = "http://127.0.0.1:9/score"
+    small, _ = shrunk(
+        make_job({"reward": {"url": url}, "eval.data.held": "/held.jsonl"}), tmp_path, calls_urls
+    )
+    assert [small.reward.url, small.eval.sets["held"].reward.url] == [url if calls_urls else None] * 2
+
+
+def test_nothing_reaches_the_real_jobs_trackers_or_devices(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    overrides = [
+        "tracking={wandb: {}, swanlab: {}, tensorboard: {path: /shared/events}}",
+        "secrets=[WANDB_API_KEY]",
+        "env={WANDB_MODE: online, HF_HOME: /absent/cache, LANGUAGE: zh}",
+        "rollout.engine_args={quantization: ascend, enable_prefix_caching: false}",
+    ]
+    small, table = shrunk(load(MOE, overrides).job, tmp_path)
+    tracking = small.tracking
+    assert (tracking.wandb.mode, tracking.swanlab.mode, tracking.tensorboard.path) == (
+        "offline",
+        "offline",
+        None,
+    )
+    assert (set(small.env), small.secrets) == ({"LANGUAGE", SETTINGS_VARIABLE}, ())
+    assert set(small.rollout.engine_args) == {"enable_prefix_caching", "max_num_seqs"}
+    for left_out in ("WANDB_API_KEY", "HF_HOME", "HCCL_DETERMINISTIC", "quantization"):
+        assert left_out in table.render(100)
+
+
+def test_two_rehearsals_never_share_ports(monkeypatch):
+    monkeypatch.setattr("random.SystemRandom.sample", lambda self, bases, count: bases[::-1])
+    with free_port_block() as first, free_port_block() as second:
+        assert second + 1000 <= first <= 32768 - 1000

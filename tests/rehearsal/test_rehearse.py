@@ -1,0 +1,140 @@
+"""Whole rehearsals."""
+
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.jobs import ENVIRONMENT, ROWS, Script, command_of, kill_all, pids_whose, wait_for
+from tests.support.models import make_model
+from tests.support.specs import write_spec
+from vime.cli.main import main
+
+SPECS = sorted((Path(__file__).parents[2] / "specs").glob("qwen3-*.yaml"))
+HOOKS = """
+def nothing(args, sample):
+    return 0
+
+def word(args, sample):
+    return "good"
+
+async def broken(args, sample, sampling_params):
+    raise KeyError("no such tool")
+
+def nothing_and_no_sync(args, sample):
+    async def skip(run): ...
+
+    import vime.runtime.run
+    vime.runtime.run.Run.hand_weights_to_engines = skip
+    return 0
+"""
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture
+def spec(tmp_path):
+    """A job whose model, data and hooks are all on this machine."""
+    (tmp_path / "mine.py").write_text(HOOKS)
+    (tmp_path / "rows.jsonl").write_text(ROWS)
+    keys = {
+        "output_root": tmp_path / "runs",
+        "model.path": make_model(tmp_path / "model"),
+        "data.path": tmp_path / "rows.jsonl",
+        "python_path": [str(tmp_path)],
+        "reward": {"function": "mine.nothing"},
+    }
+    return lambda changes=None: str(write_spec(tmp_path / "job.yaml", keys | (changes or {})))
+
+
+@pytest.fixture
+def start(tmp_path):
+    yield lambda *words: Script(["vime", "rehearse", *words], tmp_path, ENVIRONMENT)
+    kill_all(pids_whose("cwd", tmp_path))
+
+
+def assert_leaves_nothing(said, folder):
+    assert not Path(re.search(r"rehearsing \S+ in (\S+)", said)[1]).exists()
+    assert [command_of(pid) for pid in pids_whose("cwd", folder)] == []
+    assert "Traceback" not in said
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=() if "a3b" in path.stem else pytest.mark.slow)
+        for path in SPECS
+    ],
+)
+def test_a_reference_job_rehearses_and_leaves_its_output_alone(tmp_path, start, path):
+    (output := tmp_path / "runs" / path.stem).mkdir(parents=True)
+    (output / "metrics.jsonl").write_text("the real job's")
+    script = start(path, "--set", f"output_root={output.parent}")
+    assert script.wait(880) == 0, script.text
+    for said in ("step 2/2", "resuming from step 2", "step 3/3", "weight sync", "vllm", "Not known"):
+        assert said in script.text
+    assert {file.name: file.read_text() for file in output.iterdir()} == {"metrics.jsonl": "the real job's"}
+    assert_leaves_nothing(script.text, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        (
+            {"rollout.generate": "mine.broken"},
+            r"function mine.broken failed on .*rows.jsonl.*no such tool.*mine.py:9",
+        ),
+        ({"data.prompt_key": "question"}, r"rows.jsonl.*question(?s:.*)data.prompt_key"),
+        ({"reward": {"function": "mine.word"}}, r"mine.word gave the reward 'good'"),
+        (
+            {"rollout.backend": "vllm", "rollout.engine_args": {"enable_prefix_cachng": True}},
+            r"rollout.engine_args.*enable_prefix_cachng.*did you mean enable_prefix_caching",
+        ),
+        ({"runtime": "upstream", "cluster.hardware": "a2", "container": False}, r"--set runtime=bundled"),
+    ],
+    ids=["hook", "prompt_key", "reward", "engine_args", "upstream"],
+)
+def test_a_mistake_is_named_before_anything_is_launched(tmp_path, spec, capsys, changes, said):
+    assert main(["rehearse", spec(changes)]) == 1
+    printed = capsys.readouterr().err
+    assert re.search(said, printed), printed
+    assert "launching" not in printed
+    assert_leaves_nothing(printed, tmp_path)
+
+
+def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, spec, start):
+    def raylets():
+        assert script.process.poll() is None, script.text
+        return [
+            command for pid in pids_whose("cwd", tmp_path) if "raylet/raylet" in (command := command_of(pid))
+        ]
+
+    # A shell's background jobs inherit an ignored SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    script = start(spec())
+    signal.signal(signal.SIGINT, before)
+    rays_folder = Path(re.search(r"/tmp/vime-[^/]+(?=/ray)", wait_for(raylets, "Ray")[0])[0])
+    script.process.send_signal(signal.SIGINT)
+    time.sleep(0.01)  # an impatient second one must not cut the clearing short
+    script.process.send_signal(signal.SIGINT)
+    assert script.wait() == 130
+    assert not rays_folder.exists()
+    assert_leaves_nothing(script.text, tmp_path)
+
+
+@pytest.mark.slow
+def test_weight_sync_is_proved_although_no_reward_is_earned(tmp_path, spec, start):
+    script = start(spec(), "--keep", "kept").assert_succeeds()
+    assert "mine.nothing: 16 samples, rewarded from 0 to 0" in script.text
+    assert float(re.search(r"would\s+be\s+(\S+)\s+away", script.text)[1]) > 0.05
+    assert (tmp_path / "kept/runs/tiny/logs/job.log").exists()
+
+
+@pytest.mark.slow
+def test_engines_that_get_no_weights_fail_the_rehearsal(spec, start):
+    script = start(spec({"reward": {"function": "mine.nothing_and_no_sync"}}))
+    assert script.wait() == 1
+    assert "weight sync does not work" in script.text
