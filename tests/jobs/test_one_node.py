@@ -192,3 +192,21 @@ def test_stop_saves_and_the_next_start_repeats_the_unbroken_run(workspace, unbro
     job.compile({"placement": "colocated", "rollout.devices": 2})
     assert "resuming from step 3" in job.start().assert_succeeds().text
     assert_same_learning(job.metrics, unbroken.job.metrics)
+
+
+@pytest.mark.slow
+def test_overlap_is_one_step_stale_and_resumes_as_it_would_have_gone_on(workspace, unbroken):
+    whole, stopped = (workspace({"train.steps": 6, "train.overlap": True}) for _ in range(2))
+    whole.start().assert_succeeds()
+    first, *later = (line["logprob_gap"] for line in whole.metrics)
+    assert first < 1e-5 < 0.01 < min(later)
+    assert_same_learning(whole.metrics[:1], unbroken.job.metrics[:1])
+
+    hold, script = stopped.hold_after(2), stopped.start()
+    stopped.wait_for_step(2, script)
+    script.process.terminate()
+    wait_for(lambda: "saving and stopping" in script.text, "the stop")
+    hold.unlink()
+    assert script.wait() == 1
+    assert re.search("resuming from step [2-5]", stopped.start().assert_succeeds().text)
+    assert_same_learning(stopped.metrics, whole.metrics)

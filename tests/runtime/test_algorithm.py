@@ -100,6 +100,13 @@ def test_kl_estimators_and_their_gradients_are_finite(estimator, log_ratio, kl):
     assert ours.grad.isfinite()
 
 
+def test_a_stale_token_counts_by_how_much_likelier_it_is_now_up_to_a_limit():
+    ours = torch.tensor([0.1, 0.3, 0.9]).log().requires_grad_()
+    inputs = LossInputs(torch.ones(3), torch.ones(3), None, None, torch.full([3], 0.2).log())
+    grpo_loss(ours, torch.zeros(3), inputs, Algorithm(clip_high=0.2))[0].backward()
+    assert ours.grad.tolist() == pytest.approx([-0.5, -1.5, -2])
+
+
 def test_chunked_log_probs_and_entropy_equal_whole_logits_with_their_gradients(monkeypatch):
     monkeypatch.setattr(log_probs, "LOGITS_PER_CHUNK", 150)
     torch.manual_seed(0)

@@ -20,9 +20,10 @@ async def train(run: Run) -> None:
 
             with timing(metrics, "sync"):
                 await run.hand_devices_to_trainer()
-            with timing(metrics, "train"):
-                lr = learning_rate(run.job.train.optimizer, step, run.num_steps)
-                metrics |= await train_step(run.trainer, run.compiled, groups, lr)
+            async with run.sampling_ahead(step + 1, metrics):
+                with timing(metrics, "train"):
+                    lr = learning_rate(run.job.train.optimizer, step, run.num_steps)
+                    metrics |= await train_step(run.trainer, run.compiled, groups, lr)
             if run.is_saved(step):
                 with timing(metrics, "save"):
                     await run.begin_checkpoint(step)

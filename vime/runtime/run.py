@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from vime.runtime.checkpoints import store
+from vime.runtime.checkpoints.lookahead import load_lookahead, save_lookahead
 from vime.runtime.checkpoints.manifest import Manifest
 from vime.runtime.data.order import rows_at
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.inputs import Inputs
 from vime.runtime.journal import Journal
-from vime.runtime.metrics import Metrics, mean_reward
+from vime.runtime.metrics import Metrics, mean_reward, timing
 from vime.runtime.output import Output
 from vime.runtime.rollout import Rollout, Task
 from vime.runtime.sample import Group
@@ -47,16 +50,14 @@ class Run:
         self.num_steps, self.start, self.stop = inputs.num_steps, start, stop
         self.step = start.step  # the last one that is finished
         self._checkpoint: _Unfinished | None = None
+        saved = self.output.checkpoint(start.step)
+        is_unchanged = start.step > 0 and Manifest.read(saved).settings == start.settings
+        self._lookahead = load_lookahead(saved) if is_unchanged else None
 
     async def sample(self, step: int) -> list[Group]:
         """A stop does not wait for a rollout: until the next update, the last step's state is whole."""
-        data = self.inputs.data
-        prompts = [data[row] for row in rows_at(self.job, len(data), self._manifest(step - 1).data_position)]
-        task = Task(f"step {step}", self.job.rollout, self.inputs.reward)
-        sampling, stopping = (
-            asyncio.create_task(self.rollout.sample(task, prompts)),
-            asyncio.create_task(self.stop.wait()),
-        )
+        sampling = asyncio.ensure_future(self._generate(step))
+        stopping = asyncio.ensure_future(self.stop.wait())
         try:
             await asyncio.wait([sampling, stopping], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -64,7 +65,29 @@ class Run:
             sampling.cancel()
         if self.stop.is_set():
             raise Verdict("stopped", await self._save_before_stopping())
+        self._lookahead = None
         return sampling.result()
+
+    @asynccontextmanager
+    async def sampling_ahead(self, step: int, metrics: Metrics) -> AsyncIterator[None]:
+        """With train.overlap, `step` is generated while the block trains. Only the wait after it is timed."""
+        if not self.job.train.overlap or step > self.num_steps:
+            yield
+            return
+        sampling = asyncio.ensure_future(self._generate(step))
+        try:
+            yield
+            with timing(metrics, "rollout"):
+                self._lookahead = await sampling
+        finally:
+            sampling.cancel()
+
+    async def _generate(self, step: int) -> list[Group]:
+        if self._lookahead:
+            return self._lookahead
+        data = self.inputs.data
+        prompts = [data[row] for row in rows_at(self.job, len(data), self._manifest(step - 1).data_position)]
+        return await self.rollout.sample(Task(f"step {step}", self.job.rollout, self.inputs.reward), prompts)
 
     async def hand_devices_to_trainer(self) -> None:
         if self.job.is_colocated:
@@ -105,6 +128,8 @@ class Run:
         self.journal.require_ownership()
         folder = store.begin(self.output.checkpoint(step))
         await self.trainer.call("save", folder / "trainer")
+        if self._lookahead:
+            save_lookahead(folder, self._lookahead)
         sealing = asyncio.ensure_future(asyncio.to_thread(self._manifest(step).seal, folder))
         self._checkpoint = _Unfinished(folder, sealing)
 

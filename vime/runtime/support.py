@@ -8,7 +8,6 @@ from vime.spec.models import Job
 def require_support(job: Job) -> None:
     unsupported = {
         "runtime: upstream": job.runtime == "upstream",
-        "train.overlap": job.train.overlap,
     }
     if refused := [name for name, is_used in unsupported.items() if is_used]:
         raise JobError(f"this version's runtime does not have {', '.join(refused)}; take it out of the spec")

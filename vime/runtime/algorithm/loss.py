@@ -10,6 +10,8 @@ from vime.runtime.algorithm.batch import Floats, MicroBatch
 from vime.spec.models.training import Algorithm
 
 KL_LIMIT = 10.0
+# A token that stale weights drew counts by how much likelier it is now, up to this factor.
+IMPORTANCE_LIMIT = 2.0
 
 
 @dataclass
@@ -20,6 +22,7 @@ class LossInputs:
     weights: Tensor
     old_log_probs: Tensor | None
     reference_log_probs: Tensor | None
+    sampled_log_probs: Tensor | None = None
 
     @classmethod
     def of(cls, batch: MicroBatch, owned: Tensor) -> "LossInputs":
@@ -38,6 +41,7 @@ class LossInputs:
             weights=select([r.weights for r in responses]),
             old_log_probs=gather([r.old_log_probs for r in responses]),
             reference_log_probs=gather([r.reference_log_probs for r in responses]),
+            sampled_log_probs=gather([r.sampled_log_probs for r in responses]),
         )
 
 
@@ -50,6 +54,8 @@ def grpo_loss(
     unclipped = -inputs.advantages * ratio
     clipped = -inputs.advantages * ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
     loss = torch.maximum(unclipped, clipped)
+    if inputs.sampled_log_probs is not None:
+        loss = loss * (old_log_probs - inputs.sampled_log_probs).exp().clamp(max=IMPORTANCE_LIMIT)
     kl = torch.zeros_like(loss)
     if algorithm.entropy_coef:
         loss = loss - algorithm.entropy_coef * entropy

@@ -29,6 +29,8 @@ async def train_step(ranks: Ranks, compiled: JobFile, groups: list[Group], lr: f
     updates = plan_updates(groups, job.train.samples_per_update, job.algorithm.loss_average)
     if not (job.algorithm.kl_loss_coef or job.algorithm.entropy_coef):
         updates = [update.without_idle_responses() for update in updates]
+    if job.train.overlap:
+        _attach_sampled_log_probs(updates)
     packed = [Packer.of(compiled).pack(update.groups) for update in updates]
     for index, shares in enumerate(packed):
         if job.algorithm.kl_loss_coef:
@@ -50,6 +52,15 @@ async def train_step(ranks: Ranks, compiled: JobFile, groups: list[Group], lr: f
                 response.old_log_probs = values
     means = {name: fmean(update[name] for update in metrics) for name in metrics[0]}
     return means | {"lr": lr, "logprob_gap": _logprob_gap(updates)}
+
+
+def _attach_sampled_log_probs(updates: list[Update]) -> None:
+    for response, sample in (pair for update in updates for pair in update.responses):
+        if sample.rollout_log_probs is None:
+            raise JobError(
+                "train.overlap needs every sample's rollout_log_probs; keep them in the generate hook"
+            )
+        response.sampled_log_probs = np.array(sample.rollout_log_probs, np.float32)
 
 
 def _assemble(shares: Shares, parts: list[tuple[int, list[Floats]]]) -> list[tuple[Response, Floats]]:
