@@ -33,6 +33,7 @@ check: env
 
 generate: $(VENV)/.runtime ## Rewrite the files that are made from the code
 	vime compile specs/*.yaml
+	python -m vime.spec.reference docs
 
 $(VENV)/.runtime: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -32,10 +32,8 @@ class Status:
             )
         state, reason = fields["state"], fields.get("reason")
         if state in ("starting", "running") and not is_alive:
-            reason = (
-                f"it died without a word while {state}: the supervisor on the head, {fields.get('head', 'its first node')}, "
-                "was killed or its host went down"
-            )
+            head = f"the head, {fields['head']}," if "head" in fields else "the head"
+            reason = f"it died without a word while {state}: {head} went down, or its supervisor was killed"
             state = "failed"
         checkpoint = next(iter(saved_checkpoints(output)), None)
         return cls(
