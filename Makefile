@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
-PIP = $(VENV)/bin/python -m pip install --quiet -c requirements/constraints.txt
+CONSTRAINTS ?= requirements/constraints.txt
+PIP = $(VENV)/bin/python -m pip install --quiet -c $(CONSTRAINTS)
 SCRIPTS = .ci/run $(wildcard docker/*.sh)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo env test test-quick test-slow check generate
+.PHONY: demo env test test-quick test-slow test-image-versions check generate
 
 demo: $(VENV)/.runtime ## Train specs/addition.yaml on this machine's CPU
 	vime compile specs/addition.yaml
@@ -21,6 +22,13 @@ test-quick: check ## For everyday work: nothing that starts Ray, a server or sev
 test-slow: env ## The further cases
 	pytest -m slow
 
+# conda-forge has a CPU build of the image's torch, where PyPI has only one with gigabytes of CUDA.
+test-image-versions: ## Whole jobs and parity on the Ascend image's Python, torch and Ray; needs micromamba
+	test -d .venv-image || micromamba create --yes --quiet --prefix ./.venv-image --channel conda-forge \
+		python=3.12 pytorch-cpu=2.10 pip
+	$(MAKE) env VENV=.venv-image CONSTRAINTS=requirements/image-versions.txt
+	.venv-image/bin/pytest -m 'not slow' tests/jobs tests/runtime/test_fsdp_parity.py tests/runtime/megatron
+
 check: env
 	ruff check
 	ruff format --check
@@ -35,8 +43,8 @@ generate: $(VENV)/.runtime ## Rewrite the files that are made from the code
 	vime compile specs/*.yaml
 	python -m vime.spec.reference docs
 
-$(VENV)/.runtime: pyproject.toml requirements/constraints.txt
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) -e '.[runtime]'
 	touch $@
 

@@ -41,7 +41,6 @@ KERNELS = [
     "moe/dynamic_4bit_int_moe_cpu",
 ]
 COMPILER = os.environ.get("CXX", "g++")
-CONSTRAINTS = Path(__file__).resolve().parents[1] / "requirements" / "constraints.txt"
 
 
 class InstallError(Exception):
@@ -167,7 +166,6 @@ def install(wheel: Path, pins: dict[str, str], key: str) -> None:
         pip("install", "--no-deps", "--force-reinstall", wheel)
         stamp.write_text(key)
     fixed = [f"{name}=={pin}" for name, pin in pins.items()]
-    fixed += ["--constraint", str(CONSTRAINTS)] if CONSTRAINTS.exists() else []
     # xgrammar asks for Triton, a GPU compiler that torch and Megatron would then find and try to use.
     pip("install", "--no-deps", *fixed, XGRAMMAR)
     needed = [*requirements("vllm"), *requirements("xgrammar"), *CPU_REQUIREMENTS]

@@ -26,6 +26,7 @@ BIG = {"model.path": "/models/Qwen3-32B"}
 OFFLOADED = {"train.offload.optimizer": True}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 
+# A case to a line reads better than the formatter's eight.
 # fmt: off
 CLEAN = [
     (DENSE, {}), (MOE, {}), (CPU, {}),
