@@ -57,7 +57,8 @@ class Tracking:
 
     def __init__(self, job: Job, steps_done: int) -> None:
         self.job, self.output = job, Output.of(job)
-        self.state = {"id": secrets.token_hex(8), "sent": {}} | read_json(self.output.root / STATE_FILE)
+        saved = read_json(self.output.root / STATE_FILE)
+        self.state: dict[str, Any] = {"id": secrets.token_hex(8), "sent": {}} | saved
         self.trackers: dict[str, _Tracker] = {}
         earlier = read_metrics(self.output.metrics)
         for name, settings in job.tracking:
