@@ -4,16 +4,17 @@ import inspect
 import os
 import zlib
 from functools import cache
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from vime.rehearsal.shrink import RESPONSE_TOKENS
+from vime.runtime.episodes import current
 from vime.runtime.hook_args import HookArgs
 from vime.runtime.rollout import generate_hook
-from vime.runtime.sample import Sample
+from vime.runtime.sample import Episode, Sample
+from vime.runtime.tokenizer import vocabulary_size
 from vime.spec.defaults import with_values
 
 WRAPPER = f"{__name__}.generate"
@@ -68,44 +69,45 @@ def _chance(sample: Sample) -> float:
     return zlib.crc32(repr(sample.tokens).encode()) / 2**32
 
 
-async def generate(args: HookArgs, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Any:
+async def generate(
+    args: HookArgs, sample: Sample, sampling_params: dict[str, Any], evaluation: bool
+) -> Episode:
     if evaluation and sample.group_index >= EVAL_PROMPTS:
         sample.reward = 0.0
-        return sample
+        return [sample]
     vars(args)["generate"] = lambda sample, sampling_params=None, *, train=True: _answer(
         args, sample, sampling_params, train
     )
     prompt = args.branch(sample)
-    result = await _call_the_jobs_function(args, sample, sampling_params, evaluation)
-    episode = result if isinstance(result, list | tuple) else [result]
-    if not all(isinstance(each, Sample) for each in episode):
-        return result  # the runtime says what is wrong with it
-    rewards = []
-    for each in episode:
-        reward = await args.score(each) if each.reward is None else each.reward
-        if isinstance(reward, Real):
-            rewards.append(float(reward))
-            each.reward = rewards[-1] + (0 if evaluation else _chance(each) / 100)
-    roles = [str(each.metadata["role"]) for each in episode if "role" in (each.metadata or ())]
+    episode, rewards = await _scored_episode(args, sample, sampling_params, evaluation)
+    for each, reward in zip(episode, rewards, strict=True):
+        each.reward = reward + (0 if evaluation else _chance(each) / 100)
     probe = await HookArgs.generate(args, prompt, _PROBE, train=False)
     record = Record(
         is_evaluation=evaluation,
         rewards=rewards,
-        roles=roles,
+        roles=[str(each.metadata["role"]) for each in episode if "role" in (each.metadata or ())],
         tokens=probe.tokens,
         log_probs=probe.rollout_log_probs or [],
     )
     with open(_settings().records, "a", encoding="utf-8") as file:
         file.write(record.model_dump_json() + "\n")
-    return result
+    return episode
 
 
-async def _call_the_jobs_function(
+async def _scored_episode(
     args: HookArgs, sample: Sample, sampling: dict[str, Any], evaluation: bool
-) -> Any:
+) -> tuple[Episode, list[float]]:
+    """Called and checked under its own name, so that a failure reads as it would in the real job."""
     # An evaluation that the job does not have is none of its function's business.
     name = _settings().generate if _settings().has_eval or not evaluation else None
-    function = generate_hook(with_values(args.job, {"rollout.generate": name})).function
-    extra = {"evaluation": evaluation} if "evaluation" in inspect.signature(function).parameters else {}
-    result = function(args, sample, sampling, **extra)
-    return await result if inspect.isawaitable(result) else result
+    hook, context = generate_hook(with_values(args.job, {"rollout.generate": name})), current.get()
+    origin, vocabulary = context.prompt.origin, vocabulary_size(args.job.model.path, args.tokenizer)
+    extra = {"evaluation": evaluation} if "evaluation" in inspect.signature(hook.function).parameters else {}
+    with context.inside(hook):
+        result = await hook(origin, args, sample, sampling, **extra)
+    episode = hook.checked_episode(origin, result, context.max_tokens, vocabulary)
+    return episode, [
+        await args.score(each) if each.reward is None else hook.checked_reward(origin, each.reward)
+        for each in episode
+    ]

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from vime.rehearsal import cpu, stand_ins
-from vime.rehearsal.hook import SETTINGS_VARIABLE, STAND_IN_REWARD, WRAPPER, Record, Settings
+from vime.rehearsal.hook import SETTINGS_VARIABLE, STAND_IN_REWARD, Record, Settings
 from vime.rehearsal.launch import Launch, Say, free_port_block
 from vime.rehearsal.miniature import Miniature
 from vime.rehearsal.proof import Proof, take_records
@@ -38,7 +38,7 @@ def compile_launches(mini: Miniature, port_base: int) -> tuple[Launch, Launch]:
 
 
 def rehearse(job: Job, folder: Path, calls_urls: bool, say: Say) -> Table:
-    """Raises a JobError that names the cause, in the real job's terms."""
+    """Raises a JobError that names the cause."""
     if job.runtime != "bundled":
         raise JobError(
             "only vime's own runtime runs on a CPU; to rehearse with it, add --set runtime=bundled"
@@ -50,9 +50,8 @@ def rehearse(job: Job, folder: Path, calls_urls: bool, say: Say) -> Table:
         with free_port_block() as port_base:
             _perform(mini, settings, *compile_launches(mini, port_base), say)
     except JobError as error:
-        name = f"the generate function {settings.generate}" if settings.generate else "the generation"
         note = f"\nThe data was not the job's: {data}" if (data := mini.table.replaced.get("data")) else ""
-        raise JobError(str(error).replace(f"the generate function {WRAPPER}", name) + note) from None
+        raise JobError(f"{error}{note}") from None
     return mini.table
 
 
