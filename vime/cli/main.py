@@ -20,6 +20,7 @@ COMMANDS = {
     "compile": "lint specs, then write their launch scripts",
     "run": "compile a one-node job and start it on this machine",
     "rehearse": "run a job in miniature on this machine's CPU",
+    "doctor": "on a node, before launch: check that everything is there",
     "report": "write one HTML page of a run, or of several side by side",
     "status": "say how a run stands",
     "supervisor": "used by the generated scripts: start or stop one node of a compiled job",

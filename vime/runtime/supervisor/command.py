@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _start(plan: Plan, ray_command: list[str], flags: list[str]) -> int:
     let_go = control.detach() if "--detach" in flags else None
     adopt_orphans()
-    steps = Steps()
+    steps = Steps(doctor=(sys.executable, "-P", "-m", "vime", "doctor"))
     with control.announce(plan), Node(plan, ray_command, let_go) as node:
         if plan.node == plan.head:
             verdict = Head(node, steps, [flag for flag in flags if flag != "--detach"]).run()

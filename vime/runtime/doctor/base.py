@@ -1,0 +1,88 @@
+"""What a check is given, and what it reports."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from vime.runtime.supervisor.plan import NODE_ADDRESS_VARIABLE, SCRATCH_VARIABLE
+from vime.spec.findings import Severity
+from vime.spec.job_file import JobFile
+from vime.spec.layout import NodeLayout
+from vime.spec.models import Job
+from vime.spec.models.inputs import Data, Reward
+
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
+
+
+class Problem(NamedTuple):
+    severity: Severity
+    text: str  # the cause, then the fix
+
+
+Problems = Iterator[Problem]
+
+
+def error(cause: str, fix: str) -> Problem:
+    """The job cannot work. It blocks the launch, so whatever is in doubt is a warning."""
+    return Problem("error", f"{cause}; {fix}")
+
+
+def warning(cause: str, fix: str) -> Problem:
+    return Problem("warning", f"{cause}; {fix}")
+
+
+@dataclass(frozen=True)
+class Site:
+    """One node of a job, on this machine."""
+
+    compiled: JobFile
+    node: NodeLayout
+
+    @property
+    def job(self) -> Job:
+        return self.compiled.job
+
+    @property
+    def is_head(self) -> bool:
+        return self.node.name == self.compiled.layout.head.name
+
+    @property
+    def is_launching(self) -> bool:
+        """Whether the supervisor asks, rather than a user."""
+        return SCRATCH_VARIABLE in os.environ
+
+    @property
+    def is_outside_container(self) -> bool:
+        """Whether the job will run in a container that this process is not in."""
+        is_inside = self.is_launching or any(Path(mark).exists() for mark in _CONTAINER_MARKS)
+        return bool(self.job.container) and not is_inside
+
+    @property
+    def address(self) -> str | None:
+        return self.node.address or os.environ.get(NODE_ADDRESS_VARIABLE)
+
+    @cached_property
+    def training_devices(self) -> set[int]:
+        return {slot.device for slot in self.compiled.layout.trainer if slot.node == self.node.name}
+
+    @cached_property
+    def engine_devices(self) -> set[int]:
+        engines = (engine for engine in self.compiled.layout.engines if engine.node == self.node.name)
+        return {device for engine in engines for device in engine.devices}
+
+    @property
+    def data_sets(self) -> Iterator[tuple[str, Data, Reward]]:
+        """The training data and each evaluation set: its section in the spec, its settings and its reward."""
+        job = self.job
+        yield "data", job.data, job.reward
+        for name, entry in job.eval.sets.items() if job.eval else ():
+            settings = job.data.model_copy(update=entry.model_dump(exclude={"reward"}))
+            yield f"eval.data.{name}", settings, entry.reward
+
+
+def listed(items: Sequence[object], most: int = 4) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more

@@ -1,0 +1,98 @@
+"""The node's NPUs: present, of the right kind, healthy and free."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from vime.runtime.doctor.base import Problems, Site, error, listed, warning
+from vime.runtime.doctor.npu_smi import Chip, read_chips, read_driver_version
+from vime.runtime.doctor.software import release
+
+DEVICE_FOLDER = Path("/dev")
+NPU_SMI_SECONDS = 30
+FIRST_DRIVER_WITH_IPC = (25, 3)
+# An idle device shows up to 3.4 GiB in use. A container does not see other people's processes, only their memory.
+IDLE_MIB = 5 << 10
+BUSY_SHARE = 0.25
+
+_GENERATIONS = {"a2": r"(Ascend)?910B\d.*", "a3": r"Ascend910(_9\d+)?"}
+
+
+def check_devices(site: Site) -> Problems:
+    if not site.job.hardware.is_ascend:
+        return
+    text, failure = _run_npu_smi(site)
+    chips = read_chips(text)
+    num_present = len(chips) or len(list(DEVICE_FOLDER.glob("davinci[0-9]*")))
+    if absent := [device for device in site.node.devices if device >= num_present]:
+        yield error(
+            f"this node shows {num_present} NPUs, so it has no device {listed(absent)}"
+            + (f" ({failure})" if failure else ""),
+            "ids count the devices that are present, from 0: correct cluster.devices, or check the driver",
+        )
+    elif not chips:
+        cause = failure or "npu-smi's table has a format that vime does not know"
+        yield warning(f"the devices' health and use are not checked: {cause}", "look at `npu-smi info`")
+    used = sorted(site.training_devices | site.engine_devices)
+    ours = {device: chips[device] for device in used if device < len(chips)}
+    yield from _check_kind(site, list(ours.values()))
+    for device, chip in ours.items():
+        yield from _check_chip(f"device {device} (NPU {chip.card}, chip {chip.index})", chip)
+    driver = read_driver_version(text)
+    if driver and site.job.is_colocated and release(driver) < FIRST_DRIVER_WITH_IPC:
+        yield error(
+            f"the driver is {driver}, and a colocated job shares weights in a way that needs 25.3.RC1",
+            "update the driver, or set placement: decoupled",
+        )
+
+
+def _run_npu_smi(site: Site) -> tuple[str, str | None]:
+    """Its output, and what went wrong."""
+    named = site.job.container and site.job.container.npu_smi
+    folders = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/bin", "/usr/local/sbin"])
+    if not (program := (named and shutil.which(named)) or shutil.which("npu-smi", path=folders)):
+        return "", "npu-smi is not on PATH"
+    try:
+        result = subprocess.run(
+            [program, "info"], capture_output=True, text=True, errors="replace", timeout=NPU_SMI_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return "", f"npu-smi gave no answer in {NPU_SMI_SECONDS} s"
+    except OSError as failure:
+        return "", f"npu-smi does not start: {failure.strerror}"
+    if result.returncode:
+        return "", f"npu-smi failed: {' '.join((result.stdout + result.stderr).split()):.200}"
+    return result.stdout, None
+
+
+def _check_kind(site: Site, chips: list[Chip]) -> Problems:
+    if not chips:
+        return
+    job, chip = site.job, min(chips, key=lambda chip: chip.total_mib)
+    ours = job.hardware.image_suffix
+    found = next((name for name, pattern in _GENERATIONS.items() if re.fullmatch(pattern, chip.name)), None)
+    if found != ours:
+        is_wrong_image = found and job.container and job.container.image.endswith(f"-{ours}")
+        fix = f"set cluster.hardware: {found}" if found else "vime is made for 910B and 910C"
+        yield (error if is_wrong_image else warning)(f"the devices are {chip.name}, which is no {ours}", fix)
+    elif chip.total_mib << 20 < (job.hardware.device_memory or 0):
+        yield warning(
+            f"the devices have {chip.total_mib >> 10} GiB, less than lint took for {job.cluster.hardware}",
+            "set cluster.hardware: a2-32g",
+        )
+
+
+def _check_chip(name: str, chip: Chip) -> Problems:
+    if chip.health != "OK":
+        yield (error if chip.health.lower() == "critical" else warning)(
+            f"{name} reports the health {chip.health}",
+            f"see `npu-smi info -t health -i {chip.card} -c {chip.index}`, or leave it out of cluster.devices",
+        )
+    if chip.processes or chip.used_mib > IDLE_MIB:
+        user = f"process {listed(chip.processes)}" if chip.processes else "a process that is not visible here"
+        yield (error if chip.used_mib > BUSY_SHARE * chip.total_mib else warning)(
+            f"{name} is in use by {user}: {chip.used_mib:,} of {chip.total_mib:,} MiB",
+            "wait for that to end, or choose other cluster.devices",
+        )

@@ -1,0 +1,106 @@
+"""The host: inherited variables, memory, and the output's disk."""
+
+import contextlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+from vime.runtime.doctor.base import Problems, Site, error, warning
+from vime.runtime.doctor.model import real_shape
+from vime.runtime.output import Output
+from vime.spec import memory
+from vime.spec.defaults import with_values
+from vime.spec.environment import shared_variables
+from vime.spec.hardware import GIB
+from vime.spec.memory import gib
+from vime.spec.rules import passes
+from vime.spec.rules.variables import variable_value
+
+MEMORY_INFO = Path("/proc/meminfo")
+MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+SHARED_MEMORY = Path("/dev/shm")
+MIN_SHARED_MEMORY = GIB
+
+# Left over from debugging, as a rule: the values that hurt, and how.
+_SLOW_SETTINGS = {
+    "ASCEND_LAUNCH_BLOCKING": (("1",), "makes the host wait for every operator"),
+    "ASCEND_GLOBAL_LOG_LEVEL": (("0", "1"), "makes CANN log every operator"),
+    "PYTORCH_NO_NPU_MEMORY_CACHING": (("1",), "sends every allocation to the driver"),
+}
+
+
+def check_variables(site: Site) -> Problems:
+    """Lint has seen the spec's `env`, and launch.sh overwrites vime's own variables. These are the others."""
+    job = site.job
+    replaced = {*job.env, *(variable.name for variable in shared_variables(job, site.compiled.layout.ports))}
+    inherited = {name: value for name, value in os.environ.items() if value and name not in replaced}
+    for problem in variable_value.check(job.model_copy(update={"env": inherited})):
+        yield error(f"the inherited {problem.message}", "unset it")
+    for name, (values, harm) in _SLOW_SETTINGS.items() if job.hardware.is_ascend else ():
+        if inherited.get(name) in values:
+            yield warning(f"the inherited {name}={inherited[name]} {harm}", "unset it, or put it under env")
+    plugins = os.environ.get("VLLM_PLUGINS")
+    if job.rollout.backend == "vllm" and plugins is not None and "vime" not in plugins.split(","):
+        yield error(f"VLLM_PLUGINS={plugins} keeps vLLM from loading vime's plugin", "unset it")
+    for name in job.secrets:
+        if not os.environ.get(name):
+            yield error(f"the spec's secrets name {name}, which is not set", "export it in this shell")
+
+
+def check_memory(site: Site) -> Problems:
+    job, shape = site.job, real_shape(site)
+    if shape and site.training_devices and passes(with_values(job, {"model.architecture": shape}), "trainer"):
+        needed, available = memory.host(job, shape), _available_memory()
+        if needed.total > available:
+            yield warning(
+                f"the job needs about {gib(needed.total)} of host memory ({needed}), and {gib(available)} is free",
+                "free some, spread the trainer over more nodes, or offload less",
+            )
+    if not site.is_outside_container and (free := shutil.disk_usage(SHARED_MEMORY).free) < MIN_SHARED_MEMORY:
+        yield warning(
+            f"{SHARED_MEMORY} has {free >> 20} MiB free, and Ray and the engines pass their data through it",
+            "raise container.shm_size" if job.container else "clear or enlarge it",
+        )
+
+
+def _available_memory() -> int:
+    sizes = [int(kib) << 10 for kib in re.findall(r"MemAvailable: +(\d+)", MEMORY_INFO.read_text())]
+    for path in MEMORY_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no limit is written as "max"
+            sizes.append(int(path.read_text()))
+    return min(sizes)
+
+
+def check_output(site: Site) -> Problems:
+    """Whether all nodes share it shows only when they have joined, so the supervisor checks that."""
+    output = Output.of(site.job)
+    existing = next(path for path in (output.root, *output.root.parents) if os.path.lexists(path))
+    if not os.path.isdir(existing):
+        yield error(f"the output {output.root} cannot be made: {existing} is no folder", "check output_root")
+    elif not os.access(existing, os.W_OK | os.X_OK):
+        yield error(f"this user cannot write to {existing}", "change its permissions, or output_root")
+    elif site.is_head:
+        yield from _check_disk(site, output, existing)
+
+
+def _check_disk(site: Site, output: Output, existing: Path) -> Problems:
+    job, shape, disk = site.job, real_shape(site), shutil.disk_usage(existing)
+    if not shape or not disk.total:  # some network file systems give no size
+        return
+    num_parameters = memory.count_parameters(shape).total
+    model = num_parameters * (2 if job.model.dtype == "bfloat16" else 4)
+    checkpoint = num_parameters * memory.MASTER_AND_ADAM_BYTES if job.checkpoint else 0
+    num_more = 0
+    if job.checkpoint:
+        num_saved = len(list(output.checkpoints.glob("step-*")))
+        num_saves = -(-job.train.steps // job.checkpoint.every) if job.train.steps else None
+        # An old checkpoint goes only when the new one is whole.
+        num_kept = job.checkpoint.keep + 1 if isinstance(job.checkpoint.keep, int) else None
+        num_more = max(min(filter(None, (num_saves, num_kept)), default=1) - num_saved, 1)
+    if (needed := model + num_more * checkpoint) > disk.free:
+        yield (error if max(model, checkpoint) > disk.free else warning)(
+            f"{existing} has {gib(disk.free)} free, and the job will write {gib(needed)} "
+            f"({num_more} x {gib(checkpoint)} of checkpoints, and the model)",
+            "free some space, lower checkpoint.keep, or change output_root",
+        )

@@ -1,0 +1,158 @@
+"""The hooks, and the first rows of the data, through the code that the run uses. Only the head reads them."""
+
+import inspect
+import os
+import sys
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from vime.runtime.doctor.base import Problem, Problems, Site, error, warning
+from vime.runtime.doctor.model import local_folder
+from vime.runtime.doctor.software import missing_runtime
+from vime.runtime.errors import JobError
+from vime.spec.models import Job
+from vime.spec.models.base import as_tuple
+from vime.spec.models.inputs import CustomReward, Data, Reward, is_folder
+
+if TYPE_CHECKING:
+    from vime.runtime.data.dataset import Dataset
+
+FIRST_ROWS = 256
+MAX_DROPPED_SHARE = 0.1
+
+
+def _reads_inputs(site: Site) -> bool:
+    return site.is_head and site.job.runtime == "bundled" and not missing_runtime()
+
+
+def check_hooks(site: Site) -> Problems:
+    if not _reads_inputs(site):
+        return
+    from vime.runtime.rewards import reward_hook
+    from vime.runtime.rollout import generate_hook
+
+    job = site.job
+    sys.path[:0] = map(os.path.abspath, job.python_path)
+    sys.dont_write_bytecode = True
+    loaders = [(partial(generate_hook, job), ["args", "sample", "sampling_params"])]
+    loaders += [(partial(reward_hook, reward), ["args", "sample"]) for _, _, reward in site.data_sets]
+    for load, arguments in loaders:
+        try:
+            hook = load()
+        except JobError as refusal:
+            yield Problem("error", str(refusal))
+        else:
+            if not _takes(hook.function, arguments):
+                yield error(f"{hook.name} has other parameters", f"make it take ({', '.join(arguments)})")
+
+
+def _takes(function: Any, arguments: list[str]) -> bool:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # compiled code may not say
+        return True
+    is_told_evaluation = "sampling_params" in arguments and "evaluation" in signature.parameters
+    try:
+        signature.bind(*arguments, **({"evaluation": False} if is_told_evaluation else {}))
+    except TypeError:
+        return False
+    return True
+
+
+def check_data(site: Site) -> Problems:
+    if not site.is_head or site.job.runtime != "bundled":
+        return
+    job, tokenizer = site.job, None
+    if not (folder := local_folder(job.model.path)):
+        if not is_folder(job.model.path):
+            yield warning(
+                f"{job.model.path} is not downloaded yet, so its shape and the prompts' lengths are not checked",
+                "the job downloads it",
+            )
+    elif _reads_inputs(site):
+        try:
+            tokenizer = _load_tokenizer(str(folder))
+        except JobError as refusal:
+            yield Problem("error", str(refusal))
+        else:
+            yield from _check_template_arguments(job.data, tokenizer)
+    for section, data, reward in site.data_sets:
+        try:
+            if tokenizer is None:
+                _require_columns(section, data, reward)
+            else:
+                yield from _check_rows(job, section, data, reward, tokenizer)
+        except JobError as refusal:
+            yield Problem("error", str(refusal))
+
+
+def _load_tokenizer(folder: str) -> Any:
+    from vime.runtime.tokenizer import load_tokenizer
+
+    # transformers' tokenizers work without torch, whose import would take longer than all of the checks.
+    if not sys.modules.keys() & {"torch", "transformers"}:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    return load_tokenizer(folder)
+
+
+def _check_template_arguments(data: Data, tokenizer: Any) -> Problems:
+    if not isinstance(data.chat_template, dict) or not tokenizer.chat_template:
+        return
+    understood = inspect.signature(tokenizer.apply_chat_template).parameters
+    for name in data.chat_template:
+        if name not in understood and name not in str(tokenizer.chat_template):
+            yield warning(
+                f"the model's chat template never reads {name}", "remove it from data.chat_template"
+            )
+
+
+def _require_columns(section: str, data: Data, reward: Reward) -> None:
+    """What can be checked without a tokenizer."""
+    from vime.runtime.data.rows import read_rows
+
+    for path in as_tuple(data.path):
+        if missing_runtime() and path.lower().endswith(".parquet") and os.path.exists(path):
+            continue
+        for row in islice(read_rows(path), FIRST_ROWS):
+            row.column(data.prompt_key, f"{section}.prompt_key")
+            if not isinstance(reward, CustomReward):
+                row.column(data.label_key, f"{section}.label_key")
+
+
+def _check_rows(job: Job, section: str, data: Data, reward: Reward, tokenizer: Any) -> Problems:
+    from vime.runtime.data.dataset import Dataset
+    from vime.runtime.data.order import count_steps
+
+    rows = Dataset(data, tokenizer, section, reward, FIRST_ROWS)
+    num_read = len(rows) + rows.num_dropped
+    is_whole = num_read < FIRST_ROWS
+    if rows.num_dropped > MAX_DROPPED_SHARE * num_read:
+        yield (error if is_whole and not rows else warning)(
+            f"{section}: {rows.num_dropped} of the first {num_read} rows are longer than "
+            f"data.max_prompt_tokens ({data.max_prompt_tokens}), and will be dropped",
+            "raise that limit",
+        )
+    if not job.rollout.generate:  # a hook may write prompts of its own
+        yield from _check_format(section, rows, reward)
+    if section == "data" and is_whole and rows:
+        count_steps(job, len(rows))
+
+
+def _check_format(section: str, rows: "Dataset", reward: Reward) -> Problems:
+    from vime.runtime.rewards import built_in_rule
+
+    if not (rule := built_in_rule(reward)):
+        return
+    prompts = [rows[index].text for index in range(min(len(rows), 32))]
+    if 2 * sum(map(rule.is_asked_for, prompts)) < len(prompts):
+        yield warning(
+            f"{section}: {reward} looks for {rule.wants}, which the prompts do not ask for",
+            f"set data.prompt_suffix: '{rule.suffix}'",
+        )
+    if reward == "deepscaler" and prompts and all(text.rstrip().endswith("</think>") for text in prompts):
+        yield error(
+            f"{section}: the chat template closes </think> in the prompt, so deepscaler would score every response 0",
+            "use the reward math, or turn thinking on in data.chat_template",
+        )

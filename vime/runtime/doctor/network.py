@@ -1,0 +1,82 @@
+"""The node's address, interface and ports. Nothing is sent."""
+
+import socket
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import getproxies_environment, proxy_bypass
+
+from vime.runtime.doctor.base import Problems, Site, error, listed, warning
+from vime.runtime.supervisor.network import interfaces_by_address, is_port_free
+from vime.runtime.supervisor.plan import Plan
+from vime.spec.models.inputs import CustomReward
+
+KERNEL_SETTINGS = Path("/proc/sys/net/ipv4")
+
+
+def has_address(address: str | None) -> bool:
+    return address is not None and address in interfaces_by_address()
+
+
+def check_address(site: Site) -> Problems:
+    address, interface, owners = site.address, site.node.interface, interfaces_by_address()
+    if address and not _can_listen_on(address):
+        yield error(
+            f"this host does not have the address {address}, only {', '.join(owners)}",
+            "run the script of this host's node, or correct cluster.nodes",
+        )
+    owner = owners.get(address or "")
+    names = {name for _, name in socket.if_nameindex()} | set(owners.values())
+    fix = f"set the node's interface to {owner}" if owner else "correct the node's interface"
+    if interface and interface not in names:
+        yield error(f"this host has no interface {interface}, only {listed(sorted(names), 8)}", fix)
+    elif interface and owner and interface != owner:
+        yield warning(f"{address} belongs to {owner}, but gloo and HCCL are told to use {interface}", fix)
+
+
+def _can_listen_on(address: str) -> bool:
+    return has_address(address) or address.startswith("127.")
+
+
+def check_ports(site: Site) -> Problems:
+    compiled = site.compiled.model_dump(mode="json")
+    plan = Plan(site.node.name, {}, compiled["job"], compiled["layout"])
+    ports = plan.listening_ports
+    if site.is_head and plan.workers and not site.is_launching:
+        ports["supervisor"] = plan.ports["supervisor"]
+    address = site.address if site.address and _can_listen_on(site.address) else "127.0.0.1"
+    for name, port in ports.items():
+        if not is_port_free(address, port):
+            yield error(f"port {port} ({name}) is taken", "free it, or choose another cluster.ports.base")
+    first, last = map(int, (KERNEL_SETTINGS / "ip_local_port_range").read_text().split())
+    is_reserving = (KERNEL_SETTINGS / "ip_local_reserved_ports").read_text().strip()
+    if not is_reserving and any(first <= port <= last for port in ports.values()):
+        base = site.job.cluster.ports.base
+        yield warning(
+            f"this host gives the ports {first}-{last} to outgoing connections, which may take the job's",
+            f"move cluster.ports.base, or set net.ipv4.ip_local_reserved_ports={base}-{base + 999}",
+        )
+
+
+def check_proxies(site: Site) -> Problems:
+    """The supervisor adds the addresses that the job lists to no_proxy. These are the inner hosts that it lacks."""
+    proxies = getproxies_environment()
+    exempt = {node.address for node in site.compiled.layout.nodes}
+    targets = {f"http://{site.address}": "this node"} if site.address and not site.is_head else {}
+    for _, _, reward in site.data_sets if site.is_head else ():
+        if isinstance(reward, CustomReward) and reward.url:
+            targets[reward.url] = "the reward service"
+    for url, what in targets.items():
+        scheme, host = urlsplit(url).scheme, urlsplit(url).hostname or ""
+        if scheme in proxies and host not in exempt and _is_private(host) and not proxy_bypass(host):
+            yield warning(
+                f"{scheme}_proxy is set, so requests to {what} at {host} would go to the proxy",
+                "add that address to no_proxy, which does not understand ranges",
+            )
+
+
+def _is_private(host: str) -> bool:
+    try:
+        return ip_address(host).is_private and host != "127.0.0.1"
+    except ValueError:
+        return False

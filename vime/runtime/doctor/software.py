@@ -1,0 +1,78 @@
+"""CANN, the Python packages, and vime itself."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from vime import __version__
+from vime.runtime.devices.ascend import versions
+from vime.runtime.doctor.base import Problems, Site, error, warning
+
+IMAGE_CANN = (9, 0)
+FIRST_CANN_WITH_IPC = (8, 3)
+
+_RUNTIME_MODULES = ("ray", "torch", "transformers", "aiohttp", "numpy", "safetensors")
+
+
+def release(version: str) -> tuple[int, ...]:
+    """Major and minor. Ascend's versions go on with RC1, T6 and the like, which have no order."""
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def check_cann(site: Site) -> Problems:
+    if not site.job.hardware.is_ascend or site.is_outside_container:
+        return
+    root = Path(site.job.cluster.cann_path)
+    for script in (root / "ascend-toolkit/set_env.sh", root / "nnal/atb/set_env.sh"):
+        if not script.is_file():
+            yield error(f"{script} is missing", "install CANN with NNAL, or set cluster.cann_path")
+            return
+    files = root.glob("ascend-toolkit/latest/*-linux/ascend_toolkit_install.info")
+    found = re.search(r"^version=(\d+\.\d+\S*)", "".join(map(Path.read_text, files)), re.MULTILINE)
+    if not found:
+        yield warning(f"CANN's version is not to be found under {root}", "make sure that it is 9.0")
+    elif site.job.is_colocated and release(found[1]) < FIRST_CANN_WITH_IPC:
+        yield error(f"CANN is {found[1]}, and a colocated job needs 8.3.RC1", "install CANN 9.0")
+    elif release(found[1]) != IMAGE_CANN:
+        yield warning(f"CANN is {found[1]}, and vLLM-Ascend is built for 9.0", "install CANN 9.0")
+
+
+def missing_runtime() -> list[str]:
+    return [name for name in _RUNTIME_MODULES if not _is_installed(name)]
+
+
+def check_packages(site: Site) -> Problems:
+    job = site.job
+    if site.is_outside_container:
+        yield warning("the container's packages are not seen from here", "docker.sh checks them as it starts")
+        return
+    if (compiler := site.compiled.vime_version) != __version__:
+        yield warning(
+            f"vime {compiler} compiled this job, and {__version__} runs it", "use one version for both"
+        )
+    if job.runtime != "bundled":
+        return
+    if missing := missing_runtime():
+        yield error(f"this Python lacks {', '.join(missing)}", "install vime[runtime]")
+    if job.hardware.is_ascend:
+        yield from (error(problem, versions.FIX) for problem in versions.version_problems(job))
+    is_megatron = not job.hardware.is_ascend and site.training_devices and job.train.backend == "megatron"
+    is_vllm = not job.hardware.is_ascend and site.engine_devices and job.rollout.backend == "vllm"
+    wanted = {
+        "megatron.core": ("train.backend", is_megatron),
+        "megatron.bridge": ("train.backend", is_megatron),
+        "vllm": ("rollout.backend", is_vllm),
+        "tensorboardX": ("tracking", site.is_head and job.tracking.tensorboard is not None),
+        "wandb": ("tracking", site.is_head and job.tracking.wandb is not None),
+        "swanlab": ("tracking", site.is_head and job.tracking.swanlab is not None),
+    }
+    for module, (key, is_needed) in wanted.items():
+        if is_needed and not _is_installed(module):
+            yield error(f"{key} needs {module}, which this Python lacks", f"install it, or change {key}")
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # its parent
+        return False
