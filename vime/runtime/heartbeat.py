@@ -14,5 +14,9 @@ def report_progress(activity: str) -> None:
     now = time.monotonic()
     if (folder := os.environ.get(SCRATCH_VARIABLE)) and (activity != _last[0] or now - _last[1] > 0.2):
         _last = (activity, now)
-        with open(os.path.join(folder, PROGRESS_FILE), "w", encoding="utf-8", errors="replace") as file:
-            file.write(activity)
+        # Overwritten in place: emptying the file first takes fifty times as long, and hooks report often.
+        descriptor = os.open(os.path.join(folder, PROGRESS_FILE), os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            os.ftruncate(descriptor, os.write(descriptor, activity.encode(errors="replace")))
+        finally:
+            os.close(descriptor)
