@@ -1,4 +1,4 @@
-"""An Ascend NPU as a Device. An engine's host makes one too, so only `activate` takes hold of the hardware."""
+"""An Ascend NPU as a Device. An engine's host makes one too, so only `activate` takes the hardware."""
 
 import gc
 import os
@@ -60,7 +60,7 @@ def _torch_index(device_id: int) -> int:
     visible = [int(word) for word in listed.split(",")] if listed else list(range(count))
     if device_id not in visible or len(visible) != count:
         raise JobError(
-            f"this rank needs NPU {device_id}, but CANN finds {count} devices with {VISIBLE_DEVICES}={listed}; "
+            f"this rank needs NPU {device_id}, but CANN finds {count} with {VISIBLE_DEVICES}={listed}; "
             "check cluster.devices against `npu-smi info`, and that no other container holds them"
         )
     return visible.index(device_id)

@@ -1,6 +1,7 @@
-"""Megatron on an NPU, through MindSpeed. It changes torch for the whole process, so only a rank may use this."""
+"""Megatron on an NPU, through MindSpeed. It changes torch for the whole process, so it is for ranks only."""
 
 import importlib
+import re
 import sys
 from functools import cache
 from typing import Any
@@ -17,6 +18,7 @@ _ABSENT = [
     "transformer_engine.pytorch.TransformerLayer",
     "modelopt.torch.distill.plugins.megatron.DistillationConfig",
 ]
+_IMAGE_ALIAS = re.compile(r"transformers\.models\.\w+\.image_processing_\w+_fast")
 # MindSpeed has no kernel for the first, and installs one for the second only from a command line.
 _OFF = ("apply_rope_fusion", "moe_permute_fusion")
 
@@ -52,6 +54,7 @@ def _import_megatron() -> set[str]:
     """Returns the names of MindSpeed's own switches."""
     from mindspeed.patch_utils import MindSpeedPatchesManager
 
+    _forget_transformers_aliases()
     for name in _ABSENT:
         MindSpeedPatchesManager.register_patch(name, torch.nn.Module, create_dummy=True)
     # It would take the flags of Ray's worker for its own, and make each a field of Megatron's config.
@@ -61,6 +64,13 @@ def _import_megatron() -> set[str]:
     from mindspeed.args_utils import get_mindspeed_args
 
     return set(vars(get_mindspeed_args()))
+
+
+def _forget_transformers_aliases() -> None:
+    """MindSpeed probes every loaded module for each patch, and these answer by importing an image model."""
+    importlib.import_module("transformers")
+    for name in list(filter(_IMAGE_ALIAS.fullmatch, sys.modules)):
+        del sys.modules[name]
 
 
 def _use_packed_attention() -> None:

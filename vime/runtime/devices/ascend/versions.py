@@ -1,4 +1,4 @@
-"""The releases whose source this layer was checked against. It reads metadata only, and imports no library."""
+"""The releases whose source this layer was checked against. It imports none of them."""
 
 import re
 import sys
@@ -18,7 +18,7 @@ FIX = "use the image that docker/build.sh builds, or install what docs/ascend.md
 
 
 def version_problems(job: Job, version_of: Callable[[str], str] = metadata.version) -> list[str]:
-    """A sentence for each package that the job needs and that is missing or unsupported. FIX cures them all."""
+    """A sentence for each package of the job's that is missing or unsupported. FIX cures them all."""
     return list(_problems(("device", job.rollout.backend, job.train.backend), version_of))
 
 

@@ -29,6 +29,6 @@ class AscendWorker(NPUWorker):
 
     @staticmethod
     def _dispatcher_tensors() -> list[Tensor]:
-        """They lie among the weights, so sleep drops them, but they are no buffers, so nothing restores them."""
+        """Sleep drops them with the weights, and restores only what is a model's buffer."""
         dispatchers = [method.token_dispatcher for method in moe_comm_method._MoECommMethods.values()]
         return [value for each in dispatchers for value in vars(each).values() if isinstance(value, Tensor)]

@@ -1,0 +1,32 @@
+import sys
+
+import pytest
+
+from tests.ascend.jobs import ascend_job
+from tests.ascend.npu import MockedPackages, npu_fusion_attention
+from vime.runtime import devices
+
+
+@pytest.fixture
+def torch_npu(monkeypatch):
+    """A mock, for this test only: transformers would take it for an NPU."""
+    monkeypatch.setattr(sys, "meta_path", [MockedPackages("torch_npu"), *sys.meta_path])
+    import torch_npu
+
+    torch_npu.npu_fusion_attention = npu_fusion_attention
+    yield torch_npu
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vime.") and vars(module).get("torch_npu") is torch_npu:
+            del sys.modules[name]
+    del sys.modules["torch_npu"]
+
+
+@pytest.fixture
+def device_for(torch_npu, monkeypatch):
+    monkeypatch.setattr(devices, "require_versions", lambda job: None)
+    return lambda compiled: devices.device_of(compiled, "local")
+
+
+@pytest.fixture
+def device(device_for):
+    return device_for(ascend_job())
