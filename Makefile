@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= requirements/constraints.txt
 PIP = $(VENV)/bin/python -m pip install --quiet -c $(CONSTRAINTS)
-SCRIPTS = .ci/run $(wildcard docker/*.sh)
+SCRIPTS = .ci/run $(wildcard docker/*.sh tools/*.sh)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo env test test-quick test-slow test-image-versions check generate

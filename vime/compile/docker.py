@@ -1,91 +1,103 @@
 """The values in a node's docker.sh."""
 
 import posixpath
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+from vime import __version__
 from vime.spec.job_file import JobFile
 from vime.spec.layout import NodeLayout
+from vime.spec.model_needs import ModelNeed
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import is_folder
 
-# Where the generated folder is inside the container.
+# Inside the container.
 JOB_FOLDER = "/opt/vime-job"
+HUB_CACHE = "/opt/vime-hub"
 
 _DRIVER_DEVICES = ("/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc")
 _DRIVER_PATHS = ("/usr/local/Ascend/driver", "/usr/local/dcmi", "/etc/ascend_install.info")
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+_HUB_CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_HOME")
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(NamedTuple):
+    mode: str  # ro or rw
     source: str
     target: str
-    is_read_only: bool
 
-    def __str__(self) -> str:
-        """As `--mount` takes it, which refuses a missing source where `-v` would create it."""
-        fields = ["type=bind", f"source={self.source}", f"target={self.target}"]
-        quoted = ['"{}"'.format(f.replace('"', '""')) if set(f) & set(',"\r\n') else f for f in fields]
-        return ",".join(quoted + ["readonly"] * self.is_read_only)
+    @classmethod
+    def parse(cls, text: str) -> "Mount":
+        source, *rest = text.split(":")
+        mode = rest.pop() if rest[-1:] in (["ro"], ["rw"]) else "rw"
+        return cls(mode, posixpath.normpath(source), posixpath.normpath(rest[0] if rest else source))
+
+    def provides(self, path: str) -> bool:
+        """Below a mount that comes from elsewhere, a path is the container's, and not the host's."""
+        return path == self.target or (self.source != self.target and path.startswith(f"{self.target}/"))
+
+    def on_host(self, path: str) -> str:
+        return self.source + path.removeprefix(self.target)
 
 
-def container_name(job: Job, node: NodeLayout) -> str:
-    return f"vime-{job.name}-{node.name}-{job.cluster.ports.base}"
+def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed]) -> dict[str, Any]:
+    job, container, is_head = compiled.job, compiled.job.container, node is compiled.layout.head
+    assert container
+    listed = [Mount.parse(text) for text in container.mounts]
 
+    def own(paths: Iterable[str]) -> list[str]:
+        """The job's paths are mounted where they are on the host, unless the spec's mounts provide them."""
+        normal = dict.fromkeys(map(posixpath.normpath, paths))
+        return [path for path in normal if not any(mount.provides(path) for mount in listed)]
 
-def docker_context(compiled: JobFile, node: NodeLayout) -> dict[str, Any]:
-    job = compiled.job
-    assert job.container
-    devices = [*(f"/dev/davinci{device}" for device in node.devices), *_DRIVER_DEVICES]
-    is_hub_used = not all(map(is_folder, (job.model.path, job.model.weights, job.model.reference)))
+    folders = [posixpath.normpath(need.path) for need in models if is_folder(need.path)]
+    is_hub_used = len(folders) < len(models)
+    hub_caches = [job.env[name] for name in _HUB_CACHE_VARIABLES if name in job.env and is_hub_used]
+    events = job.tracking.tensorboard and job.tracking.tensorboard.path
+    written = own(
+        [job.output, *([events] if events and is_head else []), *filter(posixpath.isabs, hub_caches)]
+    )
+    read = own([*folders, *(_driver_inputs(job) if is_head else [])])
     return {
-        "container": job.container,
-        "container_name": container_name(job, node),
+        "container": container,
+        "container_name": f"vime-{job.name}-{node.name}-{job.cluster.ports.base}",
+        "is_own_image": container.image == f"vime:{__version__}-{job.hardware.image_suffix}",
         "job_folder": JOB_FOLDER,
-        "devices": devices if job.hardware.is_ascend else [],
-        "mounts": mounts(job),
-        "created_folders": _written_folders(job),
-        "passed_variables": [
-            *(["RAY_AUTH_TOKEN"] if len(compiled.layout.nodes) > 1 else []),
-            *(["VIME_NODE_ADDRESS", "VIME_HEAD_ADDRESS"] if job.cluster.slurm else []),
-            *(["HF_ENDPOINT"] if is_hub_used else []),
-            *job.secrets,
-        ],
+        "hub_cache": HUB_CACHE if is_hub_used and not hub_caches else None,
+        "devices": _devices(node, container.privileged) if job.hardware.is_ascend else [],
+        "driver_paths": own(_DRIVER_PATHS),
+        "read_paths": [path for path in read if path not in written],
+        "written_folders": written,
+        "listed_mounts": listed,
+        "model_folders": [(_on_host(folder, listed), folder) for folder in folders],
+        "passed_variables": dict.fromkeys(_passed_variables(compiled, is_hub_used)),
     }
 
 
-def mounts(job: Job) -> list[Mount]:
-    """The job's own paths, at the same place as on the host. The spec's mounts win over them."""
-    assert job.container
-    listed = [_parse(text) for text in job.container.mounts]
-    eval_paths = [
-        path for entry in (job.eval.sets.values() if job.eval else ()) for path in as_tuple(entry.path)
+def _driver_inputs(job: Job) -> list[str]:
+    sets = [job.data, *(job.eval.sets.values() if job.eval else ())]
+    return [*(path for entry in sets for path in as_tuple(entry.path)), *job.python_path]
+
+
+def _devices(node: NodeLayout, is_privileged: bool) -> list[str]:
+    """CANN numbers the devices that it sees from 0, so those before the job's are needed too."""
+    npus = [] if is_privileged else [f"/dev/davinci{device}" for device in range(node.devices[-1] + 1)]
+    return [*npus, *_DRIVER_DEVICES]
+
+
+def _on_host(path: str, listed: list[Mount]) -> str:
+    providers = [mount for mount in listed if mount.provides(path)]
+    return max(providers, key=lambda mount: len(mount.target)).on_host(path) if providers else path
+
+
+def _passed_variables(compiled: JobFile, is_hub_used: bool) -> list[str]:
+    job = compiled.job
+    return [
+        *job.secrets,
+        *(["RAY_AUTH_TOKEN"] if len(compiled.layout.nodes) > 1 else []),
+        *(["VIME_NODE_ADDRESS", "VIME_HEAD_ADDRESS"] if job.cluster.slurm else []),
+        *(["HF_ENDPOINT", "HF_HUB_OFFLINE"] if is_hub_used else []),
+        "VIME_DOCTOR_IGNORE",
+        *_PROXY_VARIABLES,
     ]
-    models = filter(is_folder, (job.model.path, job.model.weights, job.model.reference))
-    inputs = [*models, *as_tuple(job.data.path), *eval_paths, *job.python_path]
-    driver = _DRIVER_PATHS if job.hardware.is_ascend else ()
-    needed = {posixpath.normpath(path): True for path in [*driver, *inputs]} | dict.fromkeys(
-        _written_folders(job), False
-    )
-    own = [Mount(path, path, is_read_only) for path, is_read_only in needed.items()]
-    return [mount for mount in own if not any(_provides(other, mount) for other in listed)] + listed
-
-
-def _written_folders(job: Job) -> list[str]:
-    events = job.tracking.tensorboard and job.tracking.tensorboard.path
-    return [posixpath.normpath(path) for path in (job.output, events) if path]
-
-
-def _parse(text: str) -> Mount:
-    source, *rest = text.split(":")
-    mode = rest.pop() if rest[-1:] in (["ro"], ["rw"]) else "rw"
-    return Mount(source, posixpath.normpath(rest[0] if rest else source), mode == "ro")
-
-
-def _provides(listed: Mount, own: Mount) -> bool:
-    """A path under a mount that comes from elsewhere is a path inside the container, and not one on the host."""
-    is_moved = posixpath.normpath(listed.source) != listed.target
-    return own.target == listed.target or (
-        is_moved and own.target.startswith(listed.target.rstrip("/") + "/")
-    )

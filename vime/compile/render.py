@@ -13,6 +13,7 @@ from vime.compile.launch import launch_context, runtime_env
 from vime.compile.runbook import runbook_context
 from vime.compile.slurm import sbatch_context
 from vime.spec.job_file import JobFile
+from vime.spec.model_needs import models_by_node
 from vime.spec.models import Job
 
 
@@ -32,9 +33,10 @@ def render(job: Job) -> dict[str, str]:
     }
     if job.cluster.slurm:
         files["job.sbatch"] = fill("job.sbatch", sbatch_context(compiled))
+    models = models_by_node(compiled)
     for node in compiled.layout.nodes:
         context = {"node": node, "is_head": node is compiled.layout.head, **launch_context(compiled, node)}
-        context |= docker_context(compiled, node) if job.container else {}
+        context |= docker_context(compiled, node, models[node.name]) if job.container else {}
         for script in ["launch.sh", "stop.sh", *(["docker.sh"] if job.container else [])]:
             files[f"nodes/{node.name}/{script}"] = fill(script, context)
     return files

@@ -14,7 +14,12 @@ def sbatch_context(compiled: JobFile) -> dict[str, Any]:
         options["gres"] = f"{slurm.gres}:{len(job.cluster.devices)}"
     # The warning comes early enough for a checkpoint before the time limit.
     options |= {"exclusive": True, "requeue": True, "open-mode": "append", "signal": "B:TERM@180"}
-    options |= {name.replace("_", "-"): value for name, value in slurm.options.items()}
+    given = {name.replace("_", "-"): value for name, value in slurm.options.items()}
+    if not any(name.startswith("mem-per-") for name in given):  # sbatch refuses both at once
+        options["mem"] = 0  # all of it, which `exclusive` alone does not give
+    if given.get("no-requeue"):
+        del options["requeue"]
+    options |= given
     return {"directives": [_directive(name, value) for name, value in options.items() if value is not False]}
 
 

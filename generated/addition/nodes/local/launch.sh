@@ -10,6 +10,9 @@ if ! command -v vime >/dev/null; then
 	exit 1
 fi
 
+# Ray and the engines hold a connection for each sample in flight.
+ulimit -Sn "$(ulimit -Hn)"
+
 # This node's place in the network. Inherited values must not point Ray or torch elsewhere.
 unset RAY_ADDRESS RAY_REDIS_ADDRESS MASTER_ADDR MASTER_PORT
 export VIME_HEAD_ADDRESS=127.0.0.1
@@ -26,8 +29,8 @@ export HF_HUB_DISABLE_TELEMETRY=1
 # Every rank would repeat the same advice.
 export TRANSFORMERS_VERBOSITY=error
 
-# The supervisor locks the output, checks this node, runs the Ray command below, waits for every node
-# and runs the job. At the end it stops what it started, and nothing else.
+# The supervisor locks the output, checks this node with `vime doctor`, runs the Ray command below,
+# waits for every node and runs the job. At the end it stops what it started, and nothing else.
 exec vime supervisor start --job "$job_dir/job.json" --node local "$@" --ray \
 	ray start --block --disable-usage-stats --log-color false \
 	--head --port 21000 --ray-client-server-port 21003 \

@@ -26,6 +26,9 @@ load_cann() {
 load_cann /usr/local/Ascend/ascend-toolkit/set_env.sh
 load_cann /usr/local/Ascend/nnal/atb/set_env.sh
 
+# Ray and the engines hold a connection for each sample in flight.
+ulimit -Sn "$(ulimit -Hn)"
+
 # This node's place in the network. Inherited values must not point Ray or torch elsewhere.
 unset RAY_ADDRESS RAY_REDIS_ADDRESS MASTER_ADDR MASTER_PORT
 export VIME_HEAD_ADDRESS=10.0.0.1
@@ -64,8 +67,8 @@ export ASCEND_RT_VISIBLE_DEVICES='0,1,2,3,4,5,6,7'
 # Ray leaves that list alone.
 export RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES=1
 
-# The supervisor waits for the head, checks this node, runs the Ray command below and waits for the
-# head's verdict. At the end it stops what it started, and nothing else.
+# The supervisor waits for the head, checks this node with `vime doctor`, runs the Ray command below
+# and waits for the head's verdict. At the end it stops what it started, and nothing else.
 exec vime supervisor start --job "$job_dir/job.json" --node npu-04 "$@" --ray \
 	ray start --block --disable-usage-stats --log-color false \
 	--address "$VIME_HEAD_ADDRESS:21000" \

@@ -3,10 +3,22 @@
 # Written by vime 0.1.0: change the spec and compile again, rather than this file.
 set -euo pipefail
 
-running="$(docker ps --quiet --filter label=vime.container=vime-qwen3-8b-fsdp-local-21000)"
-if [[ -n $running ]]; then
-	docker stop -t 180 "$running" >/dev/null
-	echo "qwen3-8b-fsdp has stopped on local"
-else
+container=vime-qwen3-8b-fsdp-local-21000
+found="$(docker ps --all --quiet --filter "name=^${container//./\\.}$")"
+if [[ -z $found ]]; then
 	echo "qwen3-8b-fsdp is not running on local"
+	exit 0
 fi
+# The engine removes a container that has stopped, which races with both of these.
+docker stop "$found" >/dev/null 2>&1 || true
+docker rm "$found" >/dev/null 2>&1 || true
+for _ in {1..300}; do
+	found="$(docker ps --all --quiet --filter "id=$found")"
+	if [[ -z $found ]]; then
+		echo "qwen3-8b-fsdp has stopped on local"
+		exit 0
+	fi
+	sleep 0.2
+done
+echo "error: the container $container is still there; see: docker inspect $container" >&2
+exit 1
