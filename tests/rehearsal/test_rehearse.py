@@ -23,6 +23,13 @@ def word(args, sample):
 async def broken(args, sample, sampling_params):
     raise KeyError("no such tool")
 
+def stuck(args, sample):
+    import os, time
+    from vime.runtime.supervisor.plan import PROGRESS_FILE, SCRATCH_VARIABLE
+
+    os.utime(os.path.join(os.environ[SCRATCH_VARIABLE], PROGRESS_FILE), (0, 0))  # as if long ago
+    time.sleep(1000)
+
 def nothing_and_no_sync(args, sample):
     async def skip(run): ...
 
@@ -93,9 +100,10 @@ def test_a_reference_job_rehearses_and_leaves_its_output_alone(tmp_path, start, 
             {"rollout.backend": "vllm", "rollout.engine_args": {"enable_prefix_cachng": True}},
             r"rollout.engine_args.*enable_prefix_cachng.*did you mean enable_prefix_caching",
         ),
+        pytest.param({"reward": {"function": "mine.stuck"}}, r"hung in .*mine.stuck", marks=pytest.mark.slow),
         ({"runtime": "upstream", "cluster.hardware": "a2", "container": False}, r"--set runtime=bundled"),
     ],
-    ids=["hook", "prompt_key", "reward", "engine_args", "upstream"],
+    ids=["hook", "prompt_key", "reward", "engine_args", "hang", "upstream"],
 )
 def test_a_mistake_is_named_before_anything_is_launched(tmp_path, spec, capsys, changes, said):
     assert main(["rehearse", spec(changes)]) == 1

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from vime.compile.render import render
 from vime.runtime.errors import JobError
 from vime.runtime.supervisor.head import VERDICT_FILE
 from vime.runtime.supervisor.network import is_port_free
-from vime.runtime.supervisor.plan import JOB_FILE
+from vime.runtime.supervisor.plan import JOB_FILE, PROGRESS_FILE, SCRATCH_VARIABLE
 from vime.runtime.supervisor.processes import describe_exit, spawn
 from vime.runtime.supervisor.records import read_json
 from vime.spec.layout import nodes_of
@@ -67,10 +68,15 @@ class Launch:
 
     def preflight(self) -> None:
         command = [sys.executable, "-P", "-m", "vime.rehearsal.preflight", str(self.folder / JOB_FILE)]
+        (progress := self.folder.with_name(PROGRESS_FILE)).write_text("its start")
+        env = self._environment() | self.job.env | {SCRATCH_VARIABLE: str(progress.parent)}
         with open(self.folder.with_name("preflight.log"), "wb") as log:
-            process = spawn(command, self._environment() | self.job.env, log)
+            process = spawn(command, env, log)
         try:
-            process.wait()
+            while process.poll() is None:
+                if time.time() - progress.stat().st_mtime > self.job.stall_timeout:
+                    raise JobError(f"for {self.job.stall_timeout} s it has hung in {progress.read_text()}")
+                time.sleep(0.1)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -16,7 +16,7 @@ from vime.runtime.output import Output
 from vime.spec.models import Job
 
 # The mean difference of log-probabilities that rounding explains.
-TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 2e-2}
 _MARGIN = 4  # how many tolerances the weights must have moved by
 
 

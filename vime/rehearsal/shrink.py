@@ -11,6 +11,7 @@ RESPONSE_TOKENS = 16
 # Moves a tiny model far enough in one step that an engine with the step before's weights stands out.
 LEARNING_RATE = 5e-3
 _MAX_TOKENS_PER_DEVICE, _MAX_RANKS_WITH_REPLICAS = 512, 8
+_STALL_SECONDS = 600
 DEGREES = ("tensor", "pipeline", "context", "expert", "expert_tensor")
 
 
@@ -89,6 +90,7 @@ def _shrink_length(mini: Miniature) -> None:
         "train.optimizer.lr": LEARNING_RATE,
         "train.optimizer.warmup_steps": min(job.train.optimizer.warmup_steps, 1),
         "checkpoint": {"every": STEPS},
+        "stall_timeout": min(job.stall_timeout, _STALL_SECONDS),
         "restarts": 0,  # a crash is to be reported, not survived
     }
     if job.eval:
