@@ -49,7 +49,7 @@ $(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
 	touch $@
 
 $(VENV)/.production: $(VENV)/.runtime $(wildcard requirements/megatron*.txt) tools/install_vllm_cpu.py
-	$(PIP) -e '.[runtime,tracking,dev]' -r requirements/megatron.txt
+	$(PIP) -e '.[runtime,tracking,import,dev]' -r requirements/megatron.txt
 	$(PIP) --no-deps -r requirements/megatron-no-deps.txt
 	$(VENV)/bin/python tools/install_vllm_cpu.py
 	$(VENV)/bin/python tools/fetch_ascend_wheels.py

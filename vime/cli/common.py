@@ -3,7 +3,10 @@
 import argparse
 from importlib.util import find_spec
 
-_MODULES_OF_EXTRA = {"runtime": ("ray", "torch", "transformers", "aiohttp")}
+_MODULES_OF_EXTRA = {
+    "runtime": ("ray", "torch", "transformers", "aiohttp"),
+    "import": ("tree_sitter", "tree_sitter_bash"),
+}
 
 
 class CommandError(Exception):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import keyword
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ COMMANDS = {
     "show": "print a spec with every default filled in",
     "plan": "show who runs on which device, with memory, ports and batches",
     "init": "print a spec to start from",
+    "import": "turn a vime, slime or verl launch script into a spec",
     "schema": "print the spec's JSON Schema, for editors",
     "explain": "print a rule's page",
     "compile": "lint specs, then write their launch scripts",
@@ -35,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:
-            module = importlib.import_module(f"vime.cli.{name}")
+            module = importlib.import_module(f"vime.cli.{name}{'_' * keyword.iskeyword(name)}")
             module.configure(command)
             command.set_defaults(run=module.run)
     args = parser.parse_args(words)

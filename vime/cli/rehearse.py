@@ -33,6 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     [spec] = checked_specs([args.spec], args.overrides)
+    if spec.job.runtime == "upstream":
+        raise CommandError(
+            "upstream's train.py runs only on NPUs; add --set runtime=bundled to rehearse the job on vime's runtime"
+        )
     require_extra("runtime")
     if args.keep and os.path.lexists(args.keep):
         raise CommandError(f"{args.keep} exists already; give --keep a new folder", exit_code=2)

@@ -31,13 +31,15 @@ def run(args: argparse.Namespace) -> int:  # noqa: RET503 (exec does not return)
         raise CommandError(
             "`vime run` starts a job on this machine alone; use `vime compile` and the job's README"
         )
-    if not job.container:
+    # Inside a container, paths may mean something else. Upstream's supervisor makes its own checks.
+    is_checked_here = not job.container and job.runtime == "bundled"
+    if is_checked_here:
         require_extra("runtime")
     try:
         # A start that is refused leaves the output as it is, launch/ included.
         if is_locked(output.root):
             raise JobError(f"{job.name} is already running, in {output.root}; its stop.sh stops it")
-        if not job.container:  # whose paths may mean something else inside
+        if is_checked_here:
             check_start(job, args.flags)
         Folder(output.launch, render(job)).write()
     except Verdict as verdict:

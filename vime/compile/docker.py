@@ -1,6 +1,7 @@
 """The values in a node's docker.sh."""
 
 import posixpath
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from vime.spec.model_needs import ModelNeed
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import is_folder
+from vime.spec.upstream import ROW_SLICE
 
 # Inside the container.
 JOB_FOLDER = "/opt/vime-job"
@@ -42,7 +44,9 @@ class Mount(NamedTuple):
 
 
 def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed]) -> dict[str, Any]:
-    job, container, is_head = compiled.job, compiled.job.container, node is compiled.layout.head
+    job, container = compiled.job, compiled.job.container
+    # Upstream reads the data and writes events in actors, which Ray may put on any node.
+    may_drive = node is compiled.layout.head or job.runtime == "upstream"
     assert container
     listed = [Mount.parse(text) for text in container.mounts]
 
@@ -56,9 +60,9 @@ def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed])
     hub_caches = [job.env[name] for name in _HUB_CACHE_VARIABLES if name in job.env and is_hub_used]
     events = job.tracking.tensorboard and job.tracking.tensorboard.path
     written = own(
-        [job.output, *([events] if events and is_head else []), *filter(posixpath.isabs, hub_caches)]
+        [job.output, *([events] if events and may_drive else []), *filter(posixpath.isabs, hub_caches)]
     )
-    read = own([*folders, *(_driver_inputs(job) if is_head else [])])
+    read = own([*folders, *(_driver_inputs(job) if may_drive else [])])
     return {
         "container": container,
         "container_name": f"vime-{job.name}-{node.name}-{job.cluster.ports.base}",
@@ -77,7 +81,10 @@ def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed])
 
 def _driver_inputs(job: Job) -> list[str]:
     sets = [job.data, *(job.eval.sets.values() if job.eval else ())]
-    return [*(path for entry in sets for path in as_tuple(entry.path)), *job.python_path]
+    return [
+        *(re.sub(ROW_SLICE, "", path) for entry in sets for path in as_tuple(entry.path)),
+        *job.python_path,
+    ]
 
 
 def _devices(node: NodeLayout, is_privileged: bool) -> list[str]:

@@ -19,6 +19,9 @@ def launch_context(compiled: JobFile, node: NodeLayout) -> dict[str, Any]:
         "cleared_variables": environment.CLEARED_VARIABLES,
         "interface": node.interface or ("lo" if (node.address or "").startswith("127.") else None),
         "resources": json.dumps(resources),
+        # Upstream's actors ask for a CPU with each device, and its managers for a few more.
+        "num_cpus": len(node.devices) + 4 if job.runtime == "upstream" else 0,
+        "supervisor": 'python3 "$job_dir/supervise.py"' if job.runtime == "upstream" else "vime supervisor",
     }
 
 

@@ -12,6 +12,7 @@ from vime.compile.docker import docker_context
 from vime.compile.launch import launch_context, runtime_env
 from vime.compile.runbook import runbook_context
 from vime.compile.slurm import sbatch_context
+from vime.compile.upstream import supervisor_files, train_context
 from vime.spec.job_file import JobFile
 from vime.spec.model_needs import models_by_node
 from vime.spec.models import Job
@@ -22,6 +23,7 @@ def render(job: Job) -> dict[str, str]:
     compiled = JobFile.of(job)
     common = {"job": job, "layout": compiled.layout, "ports": compiled.layout.ports, "version": __version__}
     common["entry_script"] = "docker.sh" if job.container else "launch.sh"
+    common["is_upstream"] = job.runtime == "upstream"
 
     def fill(name: str, context: dict[str, Any]) -> str:
         return _templates().get_template(f"{name}.j2").render(common | context)
@@ -33,6 +35,9 @@ def render(job: Job) -> dict[str, str]:
     }
     if job.cluster.slurm:
         files["job.sbatch"] = fill("job.sbatch", sbatch_context(compiled))
+    if job.runtime == "upstream":
+        files["train.sh"] = fill("train.sh", train_context(job))
+        files |= {"supervise.py": fill("supervise.py", {}), **supervisor_files()}
     models = models_by_node(compiled)
     for node in compiled.layout.nodes:
         context = {"node": node, "is_head": node is compiled.layout.head, **launch_context(compiled, node)}

@@ -22,6 +22,15 @@ def runbook_context(compiled: JobFile) -> dict[str, Any]:
         (ports.engines, "all", "engines"),
         (ports.ray_workers, "all", "Ray's workers"),
     ]
+    if compiled.job.runtime == "upstream":
+        port_rows = [row for row in port_rows if "engines" not in row[2]] + [
+            ("3000-5999", "all", "train.py's router, on free ports that it picks"),
+            (
+                "15000-21999",
+                "all",
+                "its engines and trainer ranks, likewise. The engines have no authentication",
+            ),
+        ]
     if compiled.job.hardware.is_ascend:
         port_rows += [
             (ports.hccl_host, "all", "HCCL, on the host"),

@@ -27,16 +27,16 @@ def annotated_yaml(spec: Spec) -> str:
 def _lines(spec: Spec, section: dict[str, Any], path: KeyPath) -> Iterator[tuple[str, str]]:
     indent = "  " * len(path)
     for name, value in section.items():
-        start, inner = f"{indent}{_flow(name)}:", (*path, name)
+        start, inner = f"{indent}{flow(name)}:", (*path, name)
         if isinstance(value, dict) and value:
             yield start, ""
             yield from _lines(spec, value, inner)
         elif isinstance(value, list) and value and isinstance(value[0], dict):
             yield start, ""
             for index, item in enumerate(value):
-                yield f"{indent}  - {_flow(item)}", _origin(spec, (*inner, index))
+                yield f"{indent}  - {flow(item)}", _origin(spec, (*inner, index))
         else:
-            yield f"{start} {_flow(value)}", _origin(spec, inner)
+            yield f"{start} {flow(value)}", _origin(spec, inner)
 
 
 def _origin(spec: Spec, path: KeyPath) -> str:
@@ -50,12 +50,12 @@ def _origin(spec: Spec, path: KeyPath) -> str:
     return SET_FLAG if file == SET_FLAG else f"{file if file.isprintable() else ascii(file)}:{line}"
 
 
-def _flow(value: Any) -> str:
+def flow(value: Any) -> str:
     """On one line. Text is quoted whenever vime or a YAML 1.1 reader could take it for something else."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_flow(name)}: {_flow(inner)}" for name, inner in value.items()) + "}"
+        return "{" + ", ".join(f"{flow(name)}: {flow(inner)}" for name, inner in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_flow, value))}]"
+        return f"[{', '.join(map(flow, value))}]"
     if not isinstance(value, str):
         return yaml.safe_dump([value], default_flow_style=True).strip("[]\n")
     is_word = re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII) and value.lower() != "null"

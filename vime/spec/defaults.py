@@ -11,6 +11,7 @@ from vime.spec.models.cluster import Cluster, Container, Node, port_range
 from vime.spec.models.inputs import Eval, EvalSet
 from vime.spec.models.training import Algorithm, Train
 from vime.spec.presets import find_preset
+from vime.spec.upstream import IMAGES, SOURCE_FOLDER
 
 S = TypeVar("S", bound=Section)
 
@@ -43,6 +44,7 @@ def with_defaults(job: Job) -> Job:
         weights=job.model.path,
     )
     sections = {
+        "upstream": _fill(job.upstream, path=SOURCE_FOLDER) if job.runtime == "upstream" else job.upstream,
         "cluster": cluster,
         "container": _container(job),
         "model": _fill(model, reference=model.weights),
@@ -100,6 +102,8 @@ def _container(job: Job) -> Container | bool:
     if job.container is False or (job.container is None and not job.hardware.is_ascend):
         return False
     image = f"vime:{__version__}-{job.hardware.image_suffix}"
+    if job.runtime == "upstream":
+        image = IMAGES.get(job.hardware.image_suffix, image)
     return _fill(job.container or Container(), image=image, privileged=job.hardware.is_ascend)
 
 

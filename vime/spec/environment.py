@@ -1,5 +1,6 @@
 """The variables that vime sets for a job, each with its reason. The spec's `env` is applied on top."""
 
+import posixpath
 from typing import NamedTuple
 
 from vime.spec.layout import NodeLayout, PortLayout
@@ -32,6 +33,13 @@ def shared_variables(job: Job, ports: PortLayout) -> list[Variable]:
             Variable("DISABLE_L2_CACHE", "1", "CANN's argument cache is off in those jobs too."),
             Variable("CUDA_DEVICE_MAX_CONNECTIONS", "1", "Megatron asks for it on any hardware."),
         ]
+    if job.runtime == "upstream":
+        variables.append(Variable("VLLM_NO_USAGE_STATS", "1", "Nor does vLLM send a report."))
+        if events := job.tracking.tensorboard:
+            folder = events.path or posixpath.join(job.output, "tensorboard")
+            variables.append(
+                Variable("TENSORBOARD_DIR", folder, "Where train.py's actors write their events.")
+            )
     return variables
 
 
@@ -47,7 +55,8 @@ def node_variables(job: Job, node: NodeLayout) -> list[Variable]:
 
 def address_variables(job: Job) -> list[str]:
     """Names that hold the node's address."""
-    return ["VLLM_HOST_IP", *(["HCCL_IF_IP"] if job.hardware.is_ascend else [])]
+    names = ["VLLM_HOST_IP", *(["HCCL_IF_IP"] if job.hardware.is_ascend else [])]
+    return [*names, "VIME_HOST_IP"] if job.runtime == "upstream" else names
 
 
 def interface_variables(job: Job) -> dict[str, str]:

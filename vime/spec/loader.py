@@ -18,6 +18,7 @@ from vime.spec.models.architecture import Architecture
 from vime.spec.overrides import apply_override
 from vime.spec.parser import MAX_VALUES, parse
 from vime.spec.partial import job_with_holes
+from vime.spec.placeholders import with_placeholders
 from vime.spec.syntax import find_slip
 from vime.spec.tree import Node, merge
 from vime.spec.validation import Fault, validate
@@ -83,7 +84,7 @@ def _resolve(tree: Node, overrides: Sequence[str], duplicates: list[Finding]) ->
     faults = [Fault(found, (), tuple(found.key.split("."))) for found in duplicates]
     faults += _read_architecture(tree, data)
     job, invalid = validate(tree, data)
-    faults += invalid
+    faults = with_placeholders(tree, faults + invalid)
     if job is not None and not faults:
         return Spec(with_defaults(job), tree)
     paths, doubted = [fault.path for fault in faults], [fault.doubted for fault in faults]

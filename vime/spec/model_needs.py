@@ -20,6 +20,8 @@ def models_by_node(compiled: JobFile) -> dict[str, list[ModelNeed]]:
     if job.algorithm.kl_loss_coef:
         loaded.setdefault(model.reference, "model.reference")
     needs: dict[str, list[ModelNeed]] = {node.name: [] for node in layout.nodes}
+    if job.runtime == "upstream":  # whose actors land where Ray puts them
+        training = generating = loading = set(needs)
     for node in training | generating:
         is_read_whole = node in generating or (node in loading and (is_megatron or model.path in loaded))
         needs[node].append(ModelNeed("model.path", model.path, is_read_whole))

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from . import control
@@ -39,10 +40,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     actions.add_parser("interface").add_argument("address")
 
 
-def run(args: argparse.Namespace) -> int:
+def _bundled_steps(_: Node) -> Steps:
+    return Steps(doctor=(sys.executable, "-P", "-m", "vime", "doctor"))
+
+
+def run(args: argparse.Namespace, steps_for: Callable[[Node], Steps] = _bundled_steps) -> int:
     try:
         if args.action == "start":
-            return _start(Plan.read(args.job, args.node), args.ray, args.flags)
+            return _start(Plan.read(args.job, args.node), args.ray, args.flags, steps_for)
         print(
             control.stop(Plan.read(args.job, args.node))
             if args.action == "stop"
@@ -54,11 +59,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _start(plan: Plan, ray_command: list[str], flags: list[str]) -> int:
+def _start(plan: Plan, ray_command: list[str], flags: list[str], steps_for: Callable[[Node], Steps]) -> int:
     let_go = control.detach() if "--detach" in flags else None
     adopt_orphans()
-    steps = Steps(doctor=(sys.executable, "-P", "-m", "vime", "doctor"))
     with control.announce(plan), Node(plan, ray_command, let_go) as node:
+        steps = steps_for(node)
         if plan.node == plan.head:
             verdict = Head(node, steps, [flag for flag in flags if flag != "--detach"]).run()
         else:

@@ -19,6 +19,7 @@ USER_HOME_VARIABLE = "VIME_USER_HOME"
 PROGRESS_FILE = "progress"
 JOB_FILE = "job.json"
 RUNTIME_ENV_FILE = "runtime-env.json"
+TRAIN_FILE = "train.sh"  # with `runtime: upstream`
 
 
 def own_address() -> str:
@@ -37,13 +38,17 @@ class Plan:
     layout: dict[str, Any]
 
     @classmethod
-    def read(cls, job_file: Path, node: str) -> "Plan":
+    def read(cls, job_file: Path, node: str | None = None) -> "Plan":
+        """By default, the head's."""
         try:
             files = {
                 JOB_FILE: job_file.read_bytes(),
                 RUNTIME_ENV_FILE: job_file.with_name(RUNTIME_ENV_FILE).read_bytes(),
             }
             compiled = json.loads(files[JOB_FILE])
+            if compiled["job"]["runtime"] == "upstream":
+                files[TRAIN_FILE] = job_file.with_name(TRAIN_FILE).read_bytes()
+            node = node or compiled["layout"]["nodes"][0]["name"]
             plan = cls(node, files, compiled["job"], compiled["layout"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise failure(

@@ -105,7 +105,7 @@ class Cluster(Section):
 
 class Container(Section):
     image: Annotated[str, matching(r"\w[\w./:@-]*", "an image's name, such as vime:0.1.0-a2")] = derived(
-        "The image. Default: the local tag that docker/ builds."
+        "The image. Default: the local tag that docker/ builds; for upstream, its published one."
     )
     mounts: tuple[NonEmptyText, ...] = key(
         (), "More mounts, as PATH, HOST:INSIDE or HOST:INSIDE:ro. The job's own paths need not be listed."

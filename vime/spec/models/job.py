@@ -37,6 +37,7 @@ Off = Annotated[Literal[False], AS_SCALAR]
 
 class Upstream(Section):
     args: tuple[Text, ...] = key((), "More words for train.py. A flag that vime derives is refused.")
+    path: NonEmptyText = derived("The folder with train.py, on the nodes. Default: the image's, /root/vime.")
 
 
 class Lint(Section):

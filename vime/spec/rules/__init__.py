@@ -26,6 +26,7 @@ TOPICS = {
     "capacity": "Memory",
     "inputs": "Data, rewards and paths",
     "variables": "Environment",
+    "upstream": "Upstream's train.py",
 }
 for _topic in TOPICS:
     importlib.import_module(f"{__name__}.{_topic}")

@@ -9,6 +9,7 @@ from vime.spec.models import Job
 from vime.spec.models.inputs import CustomReward, is_folder
 from vime.spec.presets import Thinking, find_preset
 from vime.spec.rules.base import Problems, error, rule, warning
+from vime.spec.upstream import ROW_SLICE
 
 MIN_THINKING_TOKENS = 8192
 
@@ -36,6 +37,8 @@ def _node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
     paths |= {key: path for key, path in _models(job).items() if is_folder(path)}
     if job.hardware.is_ascend:
         paths["cluster.cann_path"] = job.cluster.cann_path
+    if job.runtime == "upstream":
+        paths["upstream.path"] = job.upstream.path
     if job.container and job.container.npu_smi:
         paths["container.npu_smi"] = job.container.npu_smi
     if job.tracking.tensorboard and job.tracking.tensorboard.path:
@@ -158,7 +161,7 @@ def data_format(job: Job) -> Problems:
     Passes: data.path=[/data/a.jsonl, /data/b.parquet]
     """
     for keys, path in _data_files(job):
-        name = re.sub(r"@\[-?\d*:-?\d*\]$", "", path) if job.runtime == "upstream" else path
+        name = re.sub(ROW_SLICE, "", path) if job.runtime == "upstream" else path
         if not name.lower().endswith((".jsonl", ".parquet")):
             yield error(
                 keys, f"{path} does not end in .jsonl or .parquet", "name such a file, or a list of them"

@@ -155,6 +155,9 @@ def unused_setting(job: Job) -> Problems:
     if job.upstream.args and job.runtime != "upstream":
         message = "upstream.args are flags for train.py, which this job does not run"
         yield error("upstream.args", message, "remove them, or set runtime: upstream")
+    if job.upstream.path and job.runtime != "upstream":
+        message = "upstream.path is where train.py lives, which this job does not run"
+        yield error("upstream.path", message, "remove it, or set runtime: upstream")
     if job.rollout.generate_args and not job.rollout.generate and not getattr(job.reward, "function", None):
         message = "no function would read rollout.generate_args"
         yield error("rollout.generate_args", message, "set rollout.generate, or remove them")

@@ -52,6 +52,13 @@ The message says what the key takes. `vime schema` prints the same for editors.
 
 Fails: rollout.top_p=95
 Passes: rollout.top_p=0.95""",
+    "placeholder": """A value is still to be filled in.
+
+`vime import` writes `<FILL IN: ...>` for what a script knows only as it runs, such as `$HOME` or a node's
+address. Replace that part with the value.
+
+Fails: model.path="<FILL IN: $HOME>/Qwen3-4B"
+Passes: model.path=/home/me/Qwen3-4B""",
     "duplicate-name": """Two specs that are linted together have one name.
 
 They would share a folder under generated/ and under output_root. It happens when a spec is copied, or

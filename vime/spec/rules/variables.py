@@ -23,12 +23,12 @@ _FROM_THE_SPEC = {
     "HCCL_NPU_SOCKET_PORT_RANGE": "cluster.ports.hccl_npu",
     "HCCL_IF_BASE_PORT": "cluster.ports.hccl_host",
 }
-_SHELL_NAMES = re.compile(
+SHELL_NAMES = re.compile(
     r"_|BASH(_\w+|OPTS|PID)?|COMP_\w+|IFS|E?UID|PPID|GROUPS|S?RANDOM|SECONDS|LINENO|SHELLOPTS|SHLVL|(OLD)?PWD"
     r"|PS[0-4]|OPT(ARG|ERR|IND)|EPOCH(REALTIME|SECONDS)|FUNC(NAME|NEST)|PIPESTATUS|DIRSTACK|HISTCMD|CDPATH"
     r"|GLOBIGNORE|EXECIGNORE|POSIXLY_CORRECT|TMOUT|job_dir|docker_args|launch_args|flag"
 )
-_NEVER_READ = {
+NEVER_READ = {
     *("HYDRA_FULL_ERROR", "ATB_LLM_LCOC_ENABLE", "RAY_DISABLE_SIGINT_OVERRIDE", "SLIME_SCRIPT_TRAIN_BACKEND"),
     *("RAY_DEBUG_POST_MORTEM_DISABLED", "RAY_PORT", "RAY_DASHBOARD_PORT", "RAY_AGENT_PORT"),
 }
@@ -85,7 +85,7 @@ def reserved_variable(job: Job) -> Problems:
             )
         elif name in CLEARED_VARIABLES or name in RUN_TIME_VARIABLES:
             yield error(key, f"vime decides {name} as the job starts", "remove it")
-        elif _SHELL_NAMES.fullmatch(name):
+        elif SHELL_NAMES.fullmatch(name):
             yield error(key, f"{name} would change how the launch scripts run", "choose another name")
 
 
@@ -171,7 +171,7 @@ def unread_variable(job: Job) -> Problems:
     Passes: env.PYTHONUNBUFFERED=1
     """
     for key, name in islice(_named(job), 500):
-        if name in _NEVER_READ:
+        if name in NEVER_READ:
             yield warning(key, f"nothing in this job reads {name}", "remove it")
         elif name not in _KNOWN and (close := nearest(name.upper(), _KNOWN, 0.9)):
             yield warning(key, f"{name} is not a known variable", f"did you mean {close}?")

@@ -1,0 +1,1 @@
+"""Other people's launch scripts as specs. Nothing in a script is ever run."""

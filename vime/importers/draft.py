@@ -1,0 +1,131 @@
+"""A spec in the making, with what became of each thing that the script said."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+from vime.spec.annotated import flow
+from vime.spec.tree import KeyPath
+from vime.spec.validation import fields_at
+
+Fate = Literal["mapped", "derived", "dropped", "unsupported"]
+
+_WIDTH = 110
+# A reader looks for these, so they stand even at their defaults.
+_ALWAYS_WRITTEN = {"rollout.prompts_per_step", "rollout.samples_per_prompt", "rollout.max_response_tokens"}
+
+
+class Entry(NamedTuple):
+    fate: Fate
+    detail: str  # the key that it went to, or the reason
+
+
+@dataclass
+class Draft:
+    origin: str
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    comments: dict[str, str] = field(default_factory=dict)
+    entries: dict[str, Entry] = field(default_factory=dict)  # by flag or variable
+    notes: list[str] = field(default_factory=list)  # what was assumed, or differs a little
+
+    def set(self, key: str, value: Any, comment: str = "") -> None:
+        """None, and vime's own default, are left out."""
+        *section, name = key.split(".")
+        default = getattr(fields_at(tuple(section)).get(name), "default", None)
+        is_default = (tuple(value) if isinstance(value, list) else value) == default
+        if value is not None and (key in _ALWAYS_WRITTEN or not is_default):
+            self.settings[key], self.comments[key] = value, comment
+
+    def set_output_root(self, folder: str) -> None:
+        """`folder` holds the script's own results, if it is given from the root or from a placeholder."""
+        if folder.startswith(("/", "<")):
+            self.set("output_root", folder, "results go to a new folder here, beside the script's")
+        else:
+            self.set("output_root", "/data/runs", "assumed: the script names no fixed folder")
+
+    def account(self, name: str, fate: Fate, detail: str) -> None:
+        self.entries[name] = Entry(fate, detail)
+
+    def grouped(self, fate: Fate) -> dict[str, list[str]]:
+        """Names by their detail."""
+        groups: dict[str, list[str]] = {}
+        for name, entry in self.entries.items():
+            if entry.fate == fate:
+                groups.setdefault(entry.detail, []).append(name)
+        return groups
+
+    def as_report(self) -> str:
+        """Every flag and variable, by what became of it."""
+        lines = []
+        for fate in get_args(Fate):
+            groups = self.grouped(fate)
+            lines += [f"{fate}:"] if groups else []
+            for detail, names in groups.items():
+                text = (
+                    f"{', '.join(names)} -> {detail}" if fate == "mapped" else f"{detail}: {', '.join(names)}"
+                )
+                lines += wrapped(text, "  ", "      ")
+        return "\n".join([*lines, "", ""])
+
+    def as_yaml(self) -> str:
+        lines = [f"# {printable(self.origin)}"]
+        unsupported = [f"{', '.join(names)}: {why}" for why, names in self.grouped("unsupported").items()]
+        for title, items in (
+            ("NOT IMPORTED. The job trains differently from the script:", unsupported),
+            ("To check:", self.notes),
+        ):
+            lines += ["#", f"# {title}"] if items else []
+            lines += [line for item in items for line in wrapped(item, "# - ", "#   ")]
+        tree: dict[str, Any] = {}
+        for key, value in self.settings.items():
+            *sections, name = key.split(".")
+            section = tree
+            for part in sections:
+                section = section.setdefault(part, {})
+            section[name] = value
+        return "\n".join([*lines, *self._lines(tree, ())]) + "\n"
+
+    def _lines(self, section: dict[str, Any], path: KeyPath) -> Iterator[str]:
+        order, indent = list(fields_at(path)), "  " * len(path)
+        for name in sorted(section, key=lambda name: order.index(name) if name in order else len(order)):
+            value, key = section[name], ".".join(map(str, (*path, name)))
+            start, comment = f"{indent}{flow(name)}:", self.comments.get(key)
+            comment = f"  # {printable(comment)}" if comment else ""
+            has_comments = any(text and inner.startswith(f"{key}.") for inner, text in self.comments.items())
+            is_long = len(f"{start} {_flow(value)}") > _WIDTH - 20
+            if isinstance(value, dict) and (has_comments or is_long or (not path and len(value) > 2)):
+                yield start + comment
+                yield from self._lines(value, (*path, name))
+            elif isinstance(value, list) and is_long:
+                yield start + comment
+                yield from (f"{indent}  - {_flow(item)}" for item in value)
+            else:
+                yield f"{start} {_flow(value)}{comment}"
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{flow(name)}: {_flow(inner)}" for name, inner in value.items()) + "}"
+    return re.sub(r"e-0", "e-", repr(value)) if isinstance(value, float) else flow(value)
+
+
+def printable(text: str) -> str:
+    """A script's text can neither end a comment nor steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def wrapped(text: str, first: str, others: str) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=others,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def job_name(text: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-.")[:100] or "imported"

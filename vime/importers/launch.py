@@ -1,0 +1,101 @@
+"""The command that starts training, among all that a script would run."""
+
+import json
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vime.importers.credentials import credentials_among, without_credentials
+from vime.importers.shell.commands import Call, Trace
+from vime.importers.shell.values import ScriptError, from_shell, hole, is_known
+from vime.spec.placeholders import placeholder
+
+ENTRY_POINT = re.compile(
+    r"(?:^|/)train(?:_async)?\.py$|^(?:verl|recipe)[\w.]*\.(?:main_(?:da|p)po|\w*async_main)$"
+)
+_MAX_WORDS, _MAX_WORD = 2000, 8192
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: str  # train.py's path, or verl's module
+    arguments: list[str]
+    env: dict[str, str]
+    place: str
+    ray_start: list[str]  # the head's
+    unread: dict[str, str]  # what else could have had a say, and why it was not read
+
+    @property
+    def is_verl(self) -> bool:
+        return not self.entry.endswith(".py")
+
+
+def _entry_at(call: Call) -> int | None:
+    """After a Python, which a variable may name."""
+    for at, word in enumerate(call.words[:60]):
+        program = next((w for w in reversed(call.words[:at]) if not w.startswith("-")), "")
+        is_python = re.search(r"python[\d.]*$", program) or not is_known(program)
+        if is_python and ENTRY_POINT.search(word[-200:]):
+            return at
+    return None
+
+
+def has_launch(trace: Trace) -> bool:
+    return any(_entry_at(call) is not None for call in trace.calls)
+
+
+def find_launch(trace: Trace) -> Launch:
+    launches = [(call, at) for call in trace.calls if (at := _entry_at(call)) is not None]
+    if not launches:
+        ending = f"; it exits at {trace.last_exit}, perhaps for want of an argument or --env" * bool(
+            trace.last_exit
+        )
+        raise ScriptError(f"found no command that starts train.py or verl's main_ppo{ending}")
+    call, at = launches[0]
+    if len(call.words) + len(call.env) > _MAX_WORDS or sum(map(len, call.words)) > 8 * _MAX_WORD:
+        raise ScriptError(f"{call.place}: this command has more words or variables than any launch needs")
+    unread = dict(trace.unread)
+    for other, _ in launches[1:]:
+        if other.words != call.words:
+            unread[other.place] = f"another training run starts here; the first, at {call.place}, is imported"
+            break
+    if call.words[0] in ("ssh", "docker", "singularity", "apptainer"):
+        unread[call.place] = f"`{call.words[0]}` gives the run an environment of its own"
+    secrets = credentials_among(trace.assignments)
+
+    def readable(text: str) -> str:
+        text = text if len(text) <= _MAX_WORD else hole("a very long value")
+        return from_shell(without_credentials(text, secrets, hole("a credential")), placeholder)
+
+    env = {name: readable(value) for name, value in call.env.items()}
+    env |= _runtime_env(call, at, readable, unread)
+    heads = (
+        c.words for c in trace.calls if "--head" in c.words and "ray" in map(posixpath.basename, c.words[:20])
+    )
+    words = [readable(word) for word in call.words[at:]]
+    return Launch(words[0], words[1:], env, call.place, [readable(w) for w in next(heads, ())[:200]], unread)
+
+
+def flag_value(words: list[str] | tuple[str, ...], flag: str) -> str | None:
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word == flag or word.startswith(f"{flag}="):
+            return word.partition("=")[2] or following
+    return None
+
+
+def _runtime_env(
+    call: Call, at: int, readable: Callable[[str], str], unread: dict[str, str]
+) -> dict[str, str]:
+    """The variables that `ray job submit` adds."""
+    before = call.words[:at]
+    if flag_value(before, "--runtime-env") is not None:
+        unread["--runtime-env"] = "the file's variables are not read; copy those that matter into env"
+    if (text := flag_value(before, "--runtime-env-json")) is None:
+        return {}
+    try:
+        variables = json.loads(text).get("env_vars", {})
+        return {readable(name): readable(str(value)) for name, value in list(variables.items())[:_MAX_WORDS]}
+    except (ValueError, AttributeError, RecursionError):
+        unread["--runtime-env-json"] = "it is not known to be JSON; copy the variables that matter into env"
+        return {}

@@ -1,0 +1,103 @@
+"""`model.architecture`, from Megatron's flags for a model's shape."""
+
+import re
+from typing import Any
+
+from pydantic import ValidationError
+
+from vime.importers.options import Options, derived, find_case, unsupported
+from vime.importers.shell.commands import MISSING_MODEL_FLAG
+from vime.spec.models.architecture import Architecture
+from vime.spec.presets import PRESETS, find_preset, preset_name
+
+_KEY = "model.architecture"
+_SIZES = {
+    "--num-layers": "num_hidden_layers",
+    "--hidden-size": "hidden_size",
+    "--ffn-hidden-size": "intermediate_size",
+    "--num-attention-heads": "num_attention_heads",
+    "--num-query-groups": "num_key_value_heads",
+    "--kv-channels": "head_dim",
+    "--vocab-size": "vocab_size",
+    "--num-experts": "num_experts",
+    "--moe-router-topk": "num_experts_per_tok",
+    "--moe-ffn-hidden-size": "moe_intermediate_size",
+}
+OTHER_FAMILY = unsupported(
+    "the model is not of a family whose layers vime knows",
+    "--spec --multi-latent-attention --*-lora-rank --qk-head-dim --qk-pos-emb-head-dim --v-head-dim --mscale* "
+    "--moe-shared-expert-* --use-gated-attention --attention-output-gate --apply-layernorm-1p --post-*-layernorm "
+    "--rotary-interleaved --moe-router-bias-* --moe-router-enable-expert-bias --moe-router-pre-softmax "
+    "--moe-router-*-groups --moe-router-group-topk --moe-router-topk-scaling-factor --enable-experimental",
+)
+# What is left of them when no shape could be read.
+UNREAD_SHAPE = OTHER_FAMILY._replace(
+    names=" ".join(
+        [*_SIZES, "--qk-layernorm --add-qkv-bias --untie-* --moe-layer-freq --no-position-embedding"]
+    )
+)
+FROM_THE_CONFIG = derived(
+    "from the model's config.json",
+    "--swiglu --disable-bias-linear --normalization --norm-epsilon --rotary-* --position-embedding-type "
+    "--use-rotary-position-embeddings --use-rope-scaling --max-position-embeddings --group-query-attention "
+    "--moe-router-score-function --make-vocab-size-divisible-by --padded-vocab-size --seq-length --model-name "
+    "--tokenizer-type --tokenizer-model",
+)
+
+
+def import_architecture(options: Options, model_path: str) -> None:
+    if MISSING_MODEL_FLAG in options:
+        _by_file_name(options, model_path)
+    elif "--num-layers" in options and not any(find_case(name, [OTHER_FAMILY]) for name in options.values):
+        _by_flags(options, model_path)
+
+
+def _by_file_name(options: Options, model_path: str) -> None:
+    name, *extra = options.values.pop(MISSING_MODEL_FLAG)
+    preset, file = re.sub(r"-(npu|amd)$", "", preset_name(name)), f"models/{name}.sh"
+    if extra:
+        options.draft.account(f"a word after {file}'s flags", "unsupported", "it may be more flags")
+    if preset not in PRESETS:
+        options.draft.account(file, "unsupported", "this model file is not here, and names no preset")
+        return
+    options.draft.account(file, "mapped", _KEY)
+    if find_preset(model_path) != PRESETS[preset]:
+        options.draft.set(_KEY, preset, f"by the name of {file}, which is not here")
+    for flag in filter(options.__contains__, _SIZES):
+        options.refuse(flag, f"it changes the shape that {file} gives")
+
+
+def _by_flags(options: Options, model_path: str) -> None:
+    config: dict[str, Any] = {
+        key: options.value(flag, _KEY) for flag, key in _SIZES.items() if flag in options
+    }
+    has_norms, has_bias = options.switch("--qk-layernorm", _KEY), options.switch("--add-qkv-bias", _KEY)
+    family = (
+        "qwen3_moe" if "num_experts" in config else "qwen3" if has_norms else "qwen2" if has_bias else "llama"
+    )
+    if "num_experts" in config and not has_norms:
+        options.draft.account("--num-experts without --qk-layernorm", "unsupported", OTHER_FAMILY.reason)
+    if "--group-query-attention" not in options:
+        config.pop("num_key_value_heads", None)
+    if not options.switch("--untie-embeddings-and-output-weights", _KEY):
+        config["tie_word_embeddings"] = True
+    config = {"model_type": family, **config, **_sparse_layers(options)}
+    try:
+        shape = Architecture.from_config(config)
+    except ValidationError:
+        return options.draft.set(_KEY, config)  # lint says what is wrong with it
+    # Presets of one shape differ in their positions, so the path has to name the one.
+    for name in sorted((name for name in PRESETS if name in preset_name(model_path)), key=len, reverse=True):
+        if not shape.differences(Architecture.from_config(PRESETS[name].config)):
+            return options.draft.set(_KEY, None if name == preset_name(model_path) else name)
+    return options.draft.set(_KEY, config)
+
+
+def _sparse_layers(options: Options) -> dict[str, Any]:
+    pattern = options.text("--moe-layer-freq", _KEY) or "1"
+    if re.fullmatch(r"\[[01](, ?[01])*\]", pattern):
+        dense = [layer for layer, flag in enumerate(re.findall("[01]", pattern)) if flag == "0"]
+        return {"mlp_only_layers": dense} if dense else {}
+    if pattern != "1":
+        options.refuse("--moe-layer-freq", "only a plain list of 0 and 1 is read")
+    return {}

@@ -1,0 +1,135 @@
+"""A command's flags or overrides. Reading one accounts for it, and `settle` accounts for the rest."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+from vime.importers.credentials import is_credential
+from vime.importers.draft import Draft, Fate
+from vime.spec.placeholders import has_placeholder, placeholder
+from vime.spec.tree import Bare
+
+
+class Case(NamedTuple):
+    """What becomes of the options that no key of the spec stands for."""
+
+    names: str  # patterns, with spaces between them
+    fate: Fate
+    reason: str
+    harmless: str = ""  # values at which an unsupported option asks for nothing that vime does not do
+
+
+def derived(reason: str, names: str) -> Case:
+    return Case(names, "derived", reason)
+
+
+def dropped(reason: str, names: str) -> Case:
+    return Case(names, "dropped", reason)
+
+
+def unsupported(reason: str, names: str, unless: str = "") -> Case:
+    return Case(names, "unsupported", reason, unless)
+
+
+def find_case(name: str, cases: list[Case]) -> Case | None:
+    return next((case for case in cases if _pattern(case.names).match(name)), None)
+
+
+@cache
+def _pattern(names: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, names.split())))
+
+
+def typed(text: str) -> Any:
+    value = Bare(text).guess()
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e9 else value
+
+
+def computed(description: str, formula: Callable[..., int], *numbers: Any) -> int | str:
+    """A placeholder, unless all the numbers are known."""
+    is_known = all(type(number) is int and number > 0 for number in numbers)
+    return formula(*numbers) if is_known else placeholder(description)
+
+
+class Options:
+    def __init__(self, draft: Draft, values: Mapping[str, list[str]], framework: str) -> None:
+        self.draft, self.values, self.framework = draft, dict(values), framework
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def peek(self, name: str, default: Any = None) -> Any:
+        return typed(self.values[name][0]) if self.values.get(name) else default
+
+    def words(self, name: str, key: str) -> list[str]:
+        if name in self.values:
+            self.draft.account(name, "mapped", key)
+        return self.values.get(name, [])
+
+    def switch(self, name: str, key: str) -> bool:
+        self._refuse_extra(name, self.words(name, key))
+        return name in self.values
+
+    def text(self, name: str, key: str) -> str | None:
+        first, *extra = self.words(name, key) or [placeholder(f"the value of {name}")]
+        self._refuse_extra(name, extra)
+        return first if name in self.values else None
+
+    def value(self, name: str, key: str, default: Any = None) -> Any:
+        text = self.text(name, key)
+        return default if text is None else typed(text)
+
+    def copy(self, name: str, key: str, default: Any = None) -> Any:
+        """`default` is the framework's. It is written out where vime's is another."""
+        value = (
+            self.text(name, key)
+            if key.endswith(("_key", "project", "group", "entity"))
+            else self.value(name, key)
+        )
+        self.draft.set(key, default if value is None else value, self.if_default(name))
+        return default if value is None else value
+
+    def if_default(self, *names: str) -> str:
+        return "" if any(name in self.values for name in names) else f"{self.framework}'s default"
+
+    def require(self, name: str, key: str) -> Any:
+        return self.value(name, key, placeholder(f"the value that {name} would have"))
+
+    def drop(self, reason: str, patterns: str) -> None:
+        for name in filter(_pattern(patterns).match, self.values):
+            self.draft.account(name, "dropped", reason)
+
+    def refuse(self, name: str, reason: str) -> None:
+        self.draft.entries.pop(name, None)
+        self.draft.account(self._shown(name), "unsupported", reason)
+        self.values.pop(name, None)
+
+    def unread(self) -> list[str]:
+        return [name for name in self.values if name not in self.draft.entries]
+
+    def settle(self, cases: list[Case]) -> None:
+        for name in self.unread():
+            case, words = find_case(name, cases), self.values[name]
+            if case is None:
+                self.refuse(name, "vime has no such setting, and cannot tell what it changes")
+            elif case.fate != "unsupported":
+                self.draft.account(name, case.fate, case.reason)
+                self._refuse_extra(name, [word for word in words[1:] if has_placeholder(word)])
+            elif len(words) == 1 and typed(words[0].lower()) in map(typed, case.harmless.split()):
+                self.draft.account(name, "derived", "vime always does what this value asks for")
+            else:
+                self.refuse(name, case.reason)
+
+    def _shown(self, name: str) -> str:
+        value = " ".join(self.values.get(name, []))
+        if not value or is_credential(name) or len(value) > 60:
+            return name
+        return f"{name}{' ' if name.startswith('-') else '='}{value}"
+
+    def _refuse_extra(self, name: str, words: list[str]) -> None:
+        if words:
+            what = words[0] if has_placeholder(words[0]) and not is_credential(name) else "a word"
+            reason = "it may be more flags; give its variable with --env, or remove it"
+            self.draft.account(f"{what} after {name}", "unsupported", reason)

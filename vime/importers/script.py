@@ -1,0 +1,78 @@
+"""From a launch script to a draft of its spec."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from vime.importers.draft import Draft, job_name
+from vime.importers.launch import Launch, find_launch, flag_value, has_launch
+from vime.importers.page import script_in
+from vime.importers.shell.commands import Trace
+from vime.importers.shell.interpreter import follow
+from vime.importers.shell.source import read_script
+from vime.importers.shell.values import ScriptError
+from vime.importers.slime import import_slime
+from vime.importers.variables import import_variables
+from vime.importers.verl import import_verl
+
+# In a word that ran as a command of its own, because a backslash is missing or a comment stands before it.
+_CUT_OFF = re.compile(r"--[a-z][\w-]*|\+*[a-z_]+(?:\.\w+)+(?==)", re.ASCII)
+_MAX_NAMED = 12
+
+
+def import_script(
+    path: Path,
+    hardware: str | None = None,
+    runtime: str | None = None,
+    env: Mapping[str, str] | None = None,
+    arguments: Sequence[str] = (),
+) -> Draft:
+    """Raises ScriptError. Reads the script and the files that it sources, and nothing else."""
+    text = script_in(path, read_script(path))
+    trace = follow(path, text, arguments, env or {}, has_launch)
+    try:
+        launch = find_launch(trace)
+    except ScriptError as error:
+        raise ScriptError(f"{path}: {error}") from None
+    is_compiled = "\n# Written by vime " in text
+    draft = Draft(f"Imported from {path.name} by `vime import`.")
+    draft.set("name", _name(path, launch, is_compiled))
+    draft.set("runtime", runtime or ("upstream" if is_compiled else "bundled"))
+    if launch.is_verl and runtime == "upstream":
+        raise ScriptError(
+            f"{path} starts verl, whose settings upstream's train.py does not have; drop --runtime"
+        )
+    for place, why in launch.unread.items():
+        draft.account(Path(place).name, "unsupported", why)
+    (import_verl if launch.is_verl else import_slime)(draft, launch, hardware)
+    if re.search(r"(?i)[-_]vl[-_][^/]*$", draft.settings["model.path"]):
+        draft.account("a model with VL in its name", "unsupported", "vime trains on text alone")
+    import_variables(draft, launch.env)
+    _note_assumptions(draft, trace)
+    return draft
+
+
+def _name(path: Path, launch: Launch, is_compiled: bool) -> str:
+    if not is_compiled:
+        return job_name(re.sub(r"^run[-_]", "", path.stem))
+    save = flag_value(launch.arguments, "--save")
+    return job_name(
+        Path(save).parent.name if save else path.resolve().parents[2 * (path.name == "launch.sh")].name
+    )
+
+
+def _note_assumptions(draft: Draft, trace: Trace) -> None:
+    for call in trace.calls:
+        if match := _CUT_OFF.match(call.words[0]):
+            place = Path(call.place).name
+            draft.notes.append(
+                f"{match[0]} at {place} is cut off from the command before it, so it never took effect."
+            )
+    del draft.notes[_MAX_NAMED:]
+    if names := [name for name in trace.assumed_unset if name != "@"]:
+        listed = ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (
+            len(names) > _MAX_NAMED
+        )
+        draft.notes.append(
+            f"Taken as unset, so that the script's defaults hold: {listed}. --env gives a value."
+        )

@@ -1,0 +1,82 @@
+"""What the few programs that scripts compute with would print. None where that is not known."""
+
+import posixpath
+import re
+from collections.abc import Callable
+
+from vime.importers.shell.values import is_known
+from vime.importers.shell.words import unescape
+
+_MAX_SEQUENCE = 10_000
+_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
+
+
+def _echo(arguments: list[str]) -> str | None:
+    if arguments[:1] == ["-n"]:
+        text = _echo(arguments[1:])
+        return text and text.removesuffix("\n")
+    return None if arguments and re.fullmatch("-[neE]+", arguments[0]) else " ".join(arguments) + "\n"
+
+
+def printf(arguments: list[str]) -> str | None:
+    if not arguments or not is_known(arguments[0]) or len(arguments[0]) * len(arguments) > 1 << 20:
+        return None
+    pieces, values, printed = re.split("(%.?)", arguments[0]), arguments[:0:-1], []
+    while True:
+        num_before = len(values)
+        for at, piece in enumerate(pieces):
+            if at % 2 == 0 or piece == "%%":
+                printed.append("%" if at % 2 else unescape(piece))
+                continue
+            printed.append(values.pop() if values else "0" * (piece == "%d"))
+            if piece != "%s" and not (piece == "%d" and _INTEGER.fullmatch(printed[-1])):
+                return None
+        if len(values) in (0, num_before):
+            return "".join(printed)
+
+
+def _operands(arguments: list[str], *options: str) -> list[str]:
+    return [word for word in arguments if word not in ("--", *options)]
+
+
+def _dirname(arguments: list[str]) -> str | None:
+    paths = _operands(arguments)
+    if len(paths) != 1:
+        return None
+    folder, name = posixpath.split(paths[0].rstrip("/") or paths[0][:1])
+    return f"{folder or '.'}\n" if is_known(name) else f"{paths[0]}/..\n"
+
+
+def _basename(arguments: list[str]) -> str | None:
+    path, *suffix = _operands(arguments) or ["-"]
+    name = posixpath.basename(path.rstrip("/")) or path[:1]
+    if path.startswith("-") or suffix[1:] or not is_known(name + "".join(suffix)):
+        return None
+    return f"{name.removesuffix(''.join(suffix)) or name}\n"
+
+
+def _real_path(arguments: list[str]) -> str | None:
+    """Only for the script's own place, whose links were followed when it was opened."""
+    paths = _operands(arguments, "-f", "-e", "-m")
+    return f"{paths[0]}\n" if len(paths) == 1 and not is_known(paths[0]) else None
+
+
+def _seq(arguments: list[str]) -> str | None:
+    if not 1 <= len(arguments) <= 3 or not all(map(_INTEGER.fullmatch, arguments)):
+        return None
+    *before, last = map(int, arguments)
+    first, step = [*before, 1, 1][:2]
+    if not step or (last - first) // step > _MAX_SEQUENCE:
+        return None
+    return "".join(f"{number}\n" for number in range(first, last + (1 if step > 0 else -1), step))
+
+
+PROGRAMS: dict[str, Callable[[list[str]], str | None]] = {
+    "echo": _echo,
+    "printf": printf,
+    "dirname": _dirname,
+    "basename": _basename,
+    "readlink": _real_path,
+    "realpath": _real_path,
+    "seq": _seq,
+}

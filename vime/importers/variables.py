@@ -1,0 +1,81 @@
+"""`env`, `secrets` and `python_path`, from the variables that a script exports."""
+
+import re
+
+from vime.importers.credentials import is_credential
+from vime.importers.draft import Draft
+from vime.importers.machines import VISIBLE_DEVICES
+from vime.importers.options import derived, dropped, find_case
+from vime.spec.environment import CLEARED_VARIABLES, RUN_TIME_VARIABLES
+from vime.spec.placeholders import placeholder
+from vime.spec.rules.variables import NEVER_READ, SHELL_NAMES
+
+_CASES = [
+    derived(
+        "from cluster", " ".join(VISIBLE_DEVICES) + " RAY_EXPERIMENTAL_NOSET_* HCCL_IF_* *_SOCKET_IFNAME"
+    ),
+    derived("from cluster", "HCCL_*_SOCKET_PORT_RANGE *_HOST_IP no_proxy NO_PROXY"),
+    derived("as the job starts", " ".join([*CLEARED_VARIABLES, *RUN_TIME_VARIABLES])),
+    derived(
+        "vime sets its own value, which `env` can replace",
+        "PYTHONUNBUFFERED HF_HUB_DISABLE_TELEMETRY TRANSFORMERS_VERBOSITY HCCL_CONNECT_TIMEOUT DISABLE_L2_CACHE "
+        "PYTORCH_NPU_ALLOC_CONF VLLM_ASCEND_ENABLE_NZ VLLM_USE_AOT_COMPILE CUDA_DEVICE_MAX_CONNECTIONS "
+        "VLLM_NO_USAGE_STATS",
+    ),
+    derived(
+        "the image and CANN's scripts set the search paths",
+        "PATH PYTHONPATH LD_LIBRARY_PATH ASCEND_*_PATH ASCEND_TOOLKIT_HOME",
+    ),
+    dropped("nothing reads it", " ".join([*sorted(NEVER_READ), "PYTHONBUFFERED"])),
+    dropped(
+        "it is for other hardware, or another engine or framework",
+        "NCCL_* TORCH_NCCL_* CUDA_* CUBLAS_* NVTE_* NVSHMEM_* PYTORCH_CUDA_* HIP_* ROCR_* SGLANG_* SGL_* "
+        "SLIME_* VERL_* VLLM_ATTENTION_BACKEND VLLM_USE_V1 VLLM_ALLREDUCE_USE_SYMM_MEM",
+    ),
+    dropped(
+        "it only changes logging",
+        "RAY_DEDUP_LOGS RAY_LOGGING_LEVEL RAY_DEBUG TRANSFORMERS_NO_ADVISORY_WARNINGS ASCEND_COREDUMP_SIGNAL",
+    ),
+    dropped(
+        "a proxy belongs to the launching shell", "[hH][tT][tT][pP]*_[pP][rR][oO][xX][yY] all_proxy ALL_PROXY"
+    ),
+]
+_FRAMEWORK_FOLDERS = re.compile(
+    r"megatron|mindspeed|mbridge|sglang|vllm|/ascend|site-packages", re.IGNORECASE
+)
+
+
+def import_variables(draft: Draft, env: dict[str, str]) -> None:
+    for name, value in env.items():
+        if name in draft.entries:
+            continue
+        if case := find_case(name, _CASES):
+            draft.account(name, case.fate, case.reason)
+        elif not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or SHELL_NAMES.fullmatch(name):
+            draft.account(name, "dropped", "it is the shell's own")
+        elif is_credential(name) or name.endswith("_KEY") or placeholder("a credential") in value:
+            add_secret(draft, name)
+            draft.account(name, "mapped", "secrets")
+        else:
+            draft.set(f"env.{name}", value)
+            draft.account(name, "mapped", "env")
+    if "reward.function" in draft.settings or "." in draft.settings.get("rollout.generate", ""):
+        _import_python_path(draft, env.get("PYTHONPATH", ""))
+
+
+def add_secret(draft: Draft, name: str) -> None:
+    draft.set("secrets", list(dict.fromkeys([*draft.settings.get("secrets", []), name])))
+
+
+def _import_python_path(draft: Draft, search_path: str) -> None:
+    inherited = search_path.replace(placeholder("$PYTHONPATH"), "")
+    entries = re.findall(r"(?:<FILL IN: |[^:])+", inherited)
+    if folders := [folder for folder in entries if not _FRAMEWORK_FOLDERS.search(folder)]:
+        draft.set("python_path", folders)
+        draft.account("PYTHONPATH", "mapped", "python_path")
+    elif draft.settings.get("runtime") != "upstream":
+        draft.set("python_path", [placeholder("the folder that holds the functions' modules")])
+    if draft.settings.get("runtime") != "upstream":
+        draft.notes.append(
+            "Functions keep their signatures, but their imports may need porting: see docs/hooks.md."
+        )

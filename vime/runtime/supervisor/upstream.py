@@ -1,0 +1,97 @@
+"""`runtime: upstream`: the entry point of this package's copy, and the step that runs train.py."""
+
+import argparse
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from . import command, records
+from .head import VERDICT_FILE, Steps
+from .node import Node
+from .plan import PROGRESS_FILE, RUNTIME_ENV_FILE, SCRATCH_VARIABLE, TRAIN_FILE, Plan, head_address
+from .processes import describe_exit, log_tail, spawn
+from .upstream_output import Checkpoints, prepare, start_flags
+from .verdict import Verdict, crash, failure
+
+_ENTRY = "supervise.py"
+
+
+def main() -> int:
+    if sys.argv[1:2] not in (["prepare"], ["drive"]):
+        parser = argparse.ArgumentParser(prog=_ENTRY)
+        command.configure(parser)
+        return command.run(parser.parse_args(), _steps)
+    step, job_file, *words = sys.argv[1:]
+    try:
+        plan = Plan.read(Path(job_file))
+        if step == "prepare":
+            prepare(plan, words)
+            return 0
+        verdict = _drive(plan, Path(job_file).parent)
+    except Verdict as raised:
+        verdict = raised
+    except OSError as error:
+        verdict = failure(f"on the head: {error}")
+    records.write_whole(Path(job_file).with_name(VERDICT_FILE), json.dumps(verdict.as_dict()))
+    return 0
+
+
+def _steps(node: Node) -> Steps:
+    """They run from the node's scratch folder, so that compiling again does not disturb them."""
+    package = Path(__file__).parent
+    shutil.copytree(package, node.scratch / package.name)
+    shutil.copy(package.with_name(_ENTRY), node.scratch)
+    (node.scratch / package.name).chmod(0o700)  # the copy of a read-only folder could not be cleared away
+    python = (sys.executable, str(node.scratch / _ENTRY))
+    return Steps(prepare=(*python, "prepare"), driver=(*python, "drive"), doctor=None)
+
+
+def _drive(plan: Plan, scratch: Path) -> Verdict:
+    runtime_env = json.loads((scratch / RUNTIME_ENV_FILE).read_bytes())
+    env = dict(os.environ) | {
+        "RAY_ADDRESS": f"{head_address()}:{plan.ports['ray']}",
+        # train.py never calls ray.init itself. This is how `ray job submit` hands over a runtime env too.
+        "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": runtime_env, "metadata": {}}),
+    }
+    log, checkpoints = plan.output / "logs" / "job.log", Checkpoints(plan)
+    stop_signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stop_signals.append(number))
+    reader, writer = os.pipe()
+    train = spawn(["bash", str(scratch / TRAIN_FILE), *start_flags(plan)], env, writer)
+    records.update_status(plan.output, state="running")
+    while train.poll() is None:
+        _relay(reader, log, 0.2)
+        checkpoints.follow()
+        if stop_signals:
+            train.kill()  # it has no way to save on request, and the supervisor ends its actors
+    _relay(reader, log, 0)
+    step = checkpoints.follow()
+    if train.returncode == 0:
+        records.update_status(plan.output, step=plan.job["train"].get("steps", step))
+        return Verdict(
+            "succeeded", "train.py has finished" + f"; the weights are in {checkpoints.folder}" * bool(step)
+        )
+    if stop_signals:
+        return Verdict(
+            "stopped", f"train.py cannot save on request; the next start goes on after step {step}"
+        )
+    return crash(f"train.py {describe_exit(train.returncode)}. The end of {log}:\n{log_tail(log)}")
+
+
+def _relay(reader: int, log: Path, patience: float) -> None:
+    """Passes on what the pipe holds. It is never read to its end, since a child of train.py may keep it open."""
+    if not select.select([reader], [], [], patience)[0]:
+        return
+    printed = os.read(reader, 1 << 20)
+    # Neither a full disk nor a closed terminal may end the run.
+    with contextlib.suppress(OSError), open(log, "ab") as file:
+        file.write(printed)
+    with contextlib.suppress(OSError), open(sys.stdout.fileno(), "wb", closefd=False) as terminal:
+        terminal.write(printed)
+    with contextlib.suppress(OSError):
+        Path(os.environ[SCRATCH_VARIABLE], PROGRESS_FILE).write_text("train.py, which has fallen silent")

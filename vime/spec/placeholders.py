@@ -1,0 +1,41 @@
+"""Values that `vime import` could not know. A spec that still holds one is refused."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from vime.spec.findings import MAX_FINDINGS, Finding
+from vime.spec.tree import KeyPath, Node, dotted
+from vime.spec.validation import Fault
+
+_OPENING = "<FILL IN: "
+_PLACEHOLDER = re.compile(rf"{_OPENING}([^<>]{{0,200}})>")
+
+
+def placeholder(what: str) -> str:
+    return f"{_OPENING}{re.sub('[<>]', '', what)[:200]}>"
+
+
+def has_placeholder(value: object) -> bool:
+    return _OPENING in str(value)
+
+
+def with_placeholders(tree: Node, faults: list[Fault]) -> list[Fault]:
+    """A fault for each placeholder, instead of what else is wrong with its value."""
+    unfilled = list(islice(_unfilled(tree, ()), MAX_FINDINGS))
+    paths = {fault.path for fault in unfilled}
+    return unfilled + [fault for fault in faults if fault.path not in paths]
+
+
+def _unfilled(node: Node, path: KeyPath) -> Iterator[Fault]:
+    if isinstance(node.value, dict):
+        for name, entry in node.value.items():
+            yield from _unfilled(entry.node, (*path, name))
+    elif isinstance(node.value, list):
+        for index, item in enumerate(node.value):
+            yield from _unfilled(item, (*path, index))
+    elif node.value and (match := _PLACEHOLDER.search(node.value)):
+        key, hint = dotted(path), f"write {match[1]} in its place"
+        yield Fault(
+            Finding(node.position, "error", "placeholder", key, f"{key} is not filled in", hint), path, path
+        )

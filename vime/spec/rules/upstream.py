@@ -1,0 +1,221 @@
+"""What upstream's train.py cannot do. These rules hold only for `runtime: upstream`."""
+
+import re
+from ipaddress import IPv4Address
+from itertools import islice
+
+from vime.spec.findings import nearest
+from vime.spec.layout import devices_per_replica, node_sizes
+from vime.spec.models import Job
+from vime.spec.models.base import as_tuple
+from vime.spec.models.inputs import Data, EvalSet, is_folder
+from vime.spec.rules.base import Problems, either, error, rule, warning
+from vime.spec.rules.batches import update_size
+from vime.spec.rules.placement import too_few_devices
+from vime.spec.rules.settings import argument_name
+from vime.spec.rules.trainer import trainer_devices
+from vime.spec.upstream import REWARDS, ROW_SLICE, derived_flags, flags_among, known_flags
+
+_OR_BUNDLED = "or use runtime: bundled"
+# train.py keeps these from vLLM.
+_WITHHELD_ENGINE_ARGS = {
+    *("tokenizer_mode", "tokenizer_revision", "trust_remote_code", "node_rank", "master_addr", "master_port"),
+    *("data_parallel_backend", "distributed_executor_backend", "enable_return_routed_experts"),
+}
+
+
+@rule("error", runtime="upstream")
+def upstream_setting(job: Job) -> Problems:
+    """Upstream's train.py cannot honour a setting.
+
+    It trains with Megatron in bfloat16 on Ascend, from folders on the nodes. It reads one file with plain
+    column names, and has the scorers `math`, `deepscaler` and `dapo`, a function or a URL.
+
+    Fails: runtime=upstream; reward=gsm8k
+    Passes: runtime=upstream; reward=math
+    """
+    if not job.hardware.is_ascend:
+        yield error(
+            ["cluster.hardware", "runtime"],
+            "upstream's images are for Ascend",
+            f"use a2 or a3, {_OR_BUNDLED}",
+        )
+        return
+    model, train = job.model, job.train
+    refusals = {
+        "train.backend": (train.backend == "fsdp", "has no fsdp trainer", "use megatron"),
+        "train.backend_args": (
+            train.backend_args,
+            "has no backend_args",
+            "give Megatron's flags in upstream.args",
+        ),
+        "train.offload.parameters": (
+            train.offload.parameters,
+            "keeps the parameters on the device",
+            "remove it",
+        ),
+        "model.dtype": (model.dtype != "bfloat16", "trains in bfloat16", "remove model.dtype"),
+        "data.prompt_suffix": (
+            job.data.prompt_suffix,
+            "adds nothing to a prompt",
+            "put the text in the data",
+        ),
+        "rollout.generate_args": (
+            job.rollout.generate_args,
+            "has no generate_args",
+            "give --custom-config-path in upstream.args",
+        ),
+        "tracking.swanlab": (job.tracking.swanlab, "does not log to SwanLab", "use wandb or tensorboard"),
+        "reward": (
+            isinstance(job.reward, str) and job.reward not in REWARDS,
+            f"has no scorer {job.reward}",
+            f"use {either(REWARDS)}",
+        ),
+    }
+    for key, (is_refused, why, fix) in refusals.items():
+        if is_refused:
+            yield error(key, f"upstream's train.py {why}", f"{fix}, {_OR_BUNDLED}")
+    for path, name in {getattr(model, name): name for name in ("reference", "weights", "path")}.items():
+        if not is_folder(path):
+            yield error(
+                f"model.{name}",
+                "upstream's train.py loads folders, not hub ids",
+                f"download it, {_OR_BUNDLED}",
+            )
+    for written in job.rollout.engine_args:
+        if argument_name(written).removeprefix("no_") in _WITHHELD_ENGINE_ARGS:
+            yield error(
+                f"rollout.engine_args.{written}", f"upstream's train.py decides {written}", "remove it"
+            )
+
+
+@rule("error", after=[upstream_setting], runtime="upstream")
+def upstream_data(job: Job) -> Problems:
+    """Upstream's train.py cannot read the data as the spec describes it.
+
+    It reads one file a set, by columns that are not nested. All evaluation sets have the same columns and
+    the job's reward.
+
+    Fails: runtime=upstream; data.label_key=reward_model.ground_truth
+    Passes: runtime=upstream; data.label_key=answer
+    """
+    sets = job.eval.sets if job.eval else {}
+    files: dict[str, Data | EvalSet] = {"data": job.data}
+    files |= {f"eval.data.{name}": entry for name, entry in sets.items()}
+    for key, entry in files.items():
+        paths = as_tuple(entry.path)
+        if len(paths) > 1:
+            yield error(
+                [f"{key}.path", key], "upstream's train.py reads one file", f"join them, {_OR_BUNDLED}"
+            )
+        elif re.sub(ROW_SLICE, "", paths[0]).endswith((".JSONL", ".PARQUET")):
+            yield error(
+                [f"{key}.path", key],
+                "upstream's train.py knows endings in lower case only",
+                "rename the file",
+            )
+        for name in ("prompt_key", "label_key"):
+            column = getattr(entry, name)
+            if "." in column and (entry is job.data or column != getattr(job.data, name)):
+                message = f"upstream's train.py cannot read the nested column {column}"
+                yield error(f"{key}.{name}", message, f"make it a column of its own, {_OR_BUNDLED}")
+    for name, each in sets.items():
+        first = next(iter(sets.values()))
+        if each.reward != job.reward:
+            message = "upstream's train.py scores every set with the job's reward"
+            yield error(f"eval.data.{name}.reward", message, f"remove it, {_OR_BUNDLED}")
+        elif (each.prompt_key, each.label_key) != (first.prompt_key, first.label_key):
+            message = "upstream's train.py reads the same columns of every evaluation set"
+            yield error(f"eval.data.{name}", message, f"give all sets the same keys, {_OR_BUNDLED}")
+
+
+@rule("error", after=[upstream_setting], runtime="upstream")
+def upstream_model(job: Job) -> Problems:
+    """The model's shape is not known, and train.py has to be told it.
+
+    Name a preset or the model's config.json in `model.architecture`. For a family that vime does not know,
+    give Megatron's flags for the model in `upstream.args`.
+
+    Fails: runtime=upstream; model.path=/models/ours; lint.ignore=[unknown-architecture]
+    Passes: runtime=upstream; model.path=/models/ours; model.architecture=qwen3-4b
+    """
+    if not job.model.shape and "--num-layers" not in dict(flags_among(job.upstream.args)).values():
+        hint = "set model.architecture, or give the model's flags (--num-layers and so on) in upstream.args"
+        yield error(["model.architecture", "model.path"], "train.py has to be told the model's shape", hint)
+
+
+@rule("error", "warning", runtime="upstream")
+def upstream_flag(job: Job) -> Problems:
+    """`upstream.args` repeats a flag that vime derives, or has one that train.py does not know.
+
+    The layout and the rules rely on vime's value, so change the key that it comes from. train.py ignores an
+    unknown flag without a word. That is only a warning, since MindSpeed and newer images add flags.
+
+    Fails: runtime=upstream; upstream.args=[--lr, 2e-6]
+    Passes: runtime=upstream; upstream.args=[--use-tis, --tis-clip, 2]
+    """
+    words, derived = job.upstream.args, derived_flags(job.model.shape is not None)
+    if words and not words[0].startswith("--"):
+        yield error("upstream.args.0", f"{words[0][:60]!r} is not a flag", "start the list with a flag")
+    for index, flag in islice(flags_among(words), 500):
+        key = f"upstream.args.{index}"
+        if len(flag.split()) > 1:
+            yield error(key, f"{flag.split()[0]} and its value are one word", "list each word as an item")
+        elif flag in derived:
+            yield error(
+                key,
+                f"vime derives {flag}",
+                f"remove it, and set {derived[flag]}" if derived[flag] else "remove it",
+            )
+        elif flag in known_flags():
+            continue
+        elif flag.startswith(("--vllm-", "--no-vllm-")):
+            yield error(
+                key, f"vime derives {flag} from rollout.engine_args", "move it there, without `vllm-`"
+            )
+        else:
+            close = nearest(flag, known_flags(), 0.85) if index < 40 else None
+            yield warning(
+                key, f"train.py would ignore {flag}", f"did you mean {close}?" if close else "remove it"
+            )
+
+
+@rule("error", "warning", after=[upstream_setting, too_few_devices], runtime="upstream")
+def upstream_nodes(job: Job) -> Problems:
+    """Upstream's train.py cannot place the job as the spec lays it out.
+
+    It counts equally many devices on each node, and a trainer is within one node or on whole nodes. It gives
+    the trainer the nodes with the lowest addresses, whatever their order in the spec.
+
+    Fails: runtime=upstream; cluster.slurm.nodes=2; train.devices=12
+    Passes: runtime=upstream; cluster.slurm.nodes=2; train.devices=8
+    """
+    sizes, devices = node_sizes(job), job.train.devices
+    if len(set(sizes)) > 1:
+        message = (
+            f"upstream's train.py needs equal nodes, and these give {either(sorted(set(sizes)))} devices"
+        )
+        yield error("cluster.nodes", message, f"give each as many, {_OR_BUNDLED}")
+    elif devices > sizes[0] and devices % sizes[0]:
+        message = f"upstream's trainer cannot have {devices} devices on nodes of {sizes[0]}"
+        yield error("train.devices", message, f"use a multiple of {sizes[0]}, {_OR_BUNDLED}")
+    addresses = [IPv4Address(node.address) for node in job.cluster.nodes or ()]
+    if addresses != sorted(addresses) and not job.is_colocated:
+        message = "upstream's train.py hands out devices in the order of the addresses, and not as `vime plan` shows"
+        yield warning("cluster.nodes", message, "list the nodes by ascending address")
+
+
+@rule("error", after=[upstream_nodes, trainer_devices, update_size], runtime="upstream")
+def upstream_batch(job: Job) -> Problems:
+    """An update's samples cannot be shared equally among the trainer's replicas.
+
+    Upstream's trainer asserts that they can. The bundled one does not need it.
+
+    Fails: runtime=upstream; train.parallel.tensor=2; train.samples_per_update=1
+    Passes: runtime=upstream; train.parallel.tensor=2; train.samples_per_update=2
+    """
+    size, replicas = job.train.samples_per_update, job.train.devices // devices_per_replica(job)
+    if size % replicas:
+        message = f"an update of {size} samples cannot be shared among {replicas} data-parallel replicas"
+        keys = ["train.samples_per_update", "rollout.prompts_per_step"]
+        yield error(keys, message, f"make it a multiple of {replicas}, {_OR_BUNDLED}")
