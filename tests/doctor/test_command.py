@@ -80,6 +80,14 @@ def test_a_fault_in_a_check_blocks_no_job(run, monkeypatch):
     assert (code, findings(report)) == (0, [("warning", "memory")])
 
 
+def test_a_hook_that_hangs_as_it_is_imported_does_not_hang_doctor(node, monkeypatch):
+    assert node.check("hooks") == ""  # vime's own imports are not to be cut short
+    monkeypatch.setattr(doctor, "CHECK_SECONDS", 0.2)
+    (node.folder / "sleeper.py").write_text("import time\ntime.sleep(600)")
+    changes = {"reward": {"function": "sleeper.score"}, "python_path": [str(node.folder)]}
+    assert node.check("hooks", changes).startswith("warning: this check did not end in 0.2 s")
+
+
 def test_the_node_is_the_one_with_this_hosts_address(run):
     def nodes(*addresses):
         return {"cluster.nodes": [{"name": n, "address": a} for n, a in zip("ab", addresses, strict=True)]}

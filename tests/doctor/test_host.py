@@ -11,6 +11,7 @@ import pytest
 
 from vime.runtime.doctor import host, network
 from vime.runtime.doctor.base import Site
+from vime.runtime.doctor.software import check_packages
 
 A2 = {"cluster.hardware": "a2", "container": False}
 BIG = A2 | {"model.path": "/models/Qwen3-32B", "train.offload.optimizer": True, "train.steps": 100}
@@ -98,9 +99,15 @@ def test_packages(node, monkeypatch):
     assert node.check("packages") == "error: this Python lacks ray; install vime[runtime]"
 
 
-def test_another_vimes_compilation_is_a_warning(node):
-    from vime.runtime.doctor.software import check_packages
+def test_a_tracker_needs_its_package(node, monkeypatch):
+    assert node.check("packages", {"tracking.tensorboard": {}}) == ""
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    assert "error: tracking.tensorboard needs tensorboardX" in node.check(
+        "packages", {"tracking.tensorboard": {}}
+    )
 
+
+def test_another_vimes_compilation_is_a_warning(node):
     compiled = node.site().compiled.model_copy(update={"vime_version": "0.0.1"})
     [(severity, text)] = check_packages(Site(compiled, compiled.layout.head))
     assert (severity, text[:28]) == ("warning", "vime 0.0.1 compiled this job")

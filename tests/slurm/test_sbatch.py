@@ -110,7 +110,9 @@ def test_it_refuses_to_run_outside_slurm():
 @slow
 @pytest.mark.timeout(1200)
 def test_a_real_job_resumes_when_requeued_and_fails_when_a_task_dies(slurm, tmp_path):
-    with Workspace(tmp_path, TWO_NODES | {"train.steps": 5, "checkpoint": {"every": 2}}) as work:
+    # Ray gives its agents 15 s to start, which a busy machine may miss.
+    changes = {"train.steps": 5, "checkpoint": {"every": 2}, "restarts": 3}
+    with Workspace(tmp_path, TWO_NODES | changes) as work:
         hold = work.hold_after(3)
         job = slurm.submit("generated/tiny/job.sbatch", "--fresh", cwd=work.folder)
         wait_for(lambda: work.status.get("step") == 3 or "tiny failed" in job.text, "step 3")

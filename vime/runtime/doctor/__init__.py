@@ -1,7 +1,9 @@
 """Is everything there for a job, on this node? The checks write nothing and contact no other host."""
 
 import os
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from vime.runtime.doctor import devices, host, inputs, model, network, software
@@ -11,6 +13,7 @@ from vime.spec.findings import Severity
 
 # Names checks whose errors are to count as warnings, so that a wrong one need not block a job.
 IGNORE_VARIABLE = "VIME_DOCTOR_IGNORE"
+CHECK_SECONDS = 120.0
 
 CHECKS: dict[str, Callable[[Site], Problems]] = {
     "devices": devices.check_devices,
@@ -55,11 +58,34 @@ def examine(site: Site) -> list[Finding]:
 
 def _problems(check: Callable[[Site], Problems], site: Site) -> Problems:
     try:
-        yield from check(site)
+        with _time_limit():
+            yield from check(site)
+    except _OutOfTime:
+        yield warning(f"this check did not end in {CHECK_SECONDS:g} s", "the job may hang on the same thing")
     except JobError as refusal:
         yield Problem("error", str(refusal))
     except Exception as fault:  # the job may well work where a check does not
         yield warning(f"this check broke off ({type(fault).__name__}: {fault})", "please report that")
+
+
+class _OutOfTime(BaseException):
+    """No Exception, which the code that it interrupts might catch."""
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """A hook's import may wait for ever, and stall_timeout does not count yet."""
+
+    def interrupt(*_: object) -> None:
+        raise _OutOfTime
+
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    timer = signal.setitimer(signal.ITIMER_REAL, CHECK_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)
 
 
 def _unsure_outside_container(site: Site) -> set[str]:

@@ -22,15 +22,18 @@ def local_folder(path: str) -> Path | None:
     """Nothing is downloaded, so a hub model counts only if the cache has it whole."""
     if is_folder(path):
         return Path(path).absolute() if os.path.isdir(path) else None
+    folder = _cached_folder(path)
+    is_whole = folder and (folder / "tokenizer_config.json").exists() and not any(_check_weights(folder))
+    return folder if is_whole else None
+
+
+def _cached_folder(hub_id: str) -> Path | None:
     if find_spec("huggingface_hub") is None:
         return None
     from huggingface_hub import try_to_load_from_cache
 
-    if not isinstance(config := try_to_load_from_cache(path, "config.json"), str):
-        return None
-    folder = Path(config).parent
-    is_whole = (folder / "tokenizer_config.json").exists() and not any(_check_weights(folder))
-    return folder if is_whole else None
+    config = try_to_load_from_cache(hub_id, "config.json")
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def real_architecture(site: Site) -> Architecture | None:
@@ -53,11 +56,11 @@ def check_files(site: Site) -> Problems:
 
 
 def _check_model(site: Site, key: str, path: str, reads_weights: bool) -> Problems:
-    folder = local_folder(path)
     if not is_folder(path):
-        if not folder and os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        is_offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+        if is_offline and not _cached_folder(path):
             yield error(f"{path} is not in the hub's cache, and HF_HUB_OFFLINE is set", "download it first")
-    elif not folder:
+    elif not (folder := local_folder(path)):
         yield error(
             f"{key} is {path}, which is no folder on this node", "copy the model there, or correct it"
         )

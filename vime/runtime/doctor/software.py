@@ -12,6 +12,7 @@ IMAGE_CANN = (9, 0)
 FIRST_CANN_WITH_IPC = (8, 3)
 
 _RUNTIME_MODULES = ("ray", "torch", "transformers", "aiohttp", "numpy", "safetensors")
+_BACKEND_MODULES = {"megatron": ("megatron.core", "megatron.bridge"), "vllm": ("vllm",)}
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -56,19 +57,22 @@ def check_packages(site: Site) -> Problems:
         yield error(f"this Python lacks {', '.join(missing)}", "install vime[runtime]")
     if job.hardware.is_ascend:
         yield from (error(problem, versions.FIX) for problem in versions.version_problems(job))
-    is_megatron = not job.hardware.is_ascend and site.training_devices and job.train.backend == "megatron"
-    is_vllm = not job.hardware.is_ascend and site.engine_devices and job.rollout.backend == "vllm"
-    wanted = {
-        "megatron.core": ("train.backend", is_megatron),
-        "megatron.bridge": ("train.backend", is_megatron),
-        "vllm": ("rollout.backend", is_vllm),
-        "tensorboardX": ("tracking", site.is_head and job.tracking.tensorboard is not None),
-        "wandb": ("tracking", site.is_head and job.tracking.wandb is not None),
-        "swanlab": ("tracking", site.is_head and job.tracking.swanlab is not None),
-    }
-    for module, (key, is_needed) in wanted.items():
-        if is_needed and not _is_installed(module):
-            yield error(f"{key} needs {module}, which this Python lacks", f"install it, or change {key}")
+    else:
+        yield from _check_backends(site)
+    if site.is_head and not missing:
+        from vime.runtime.tracking import require_trackers
+
+        require_trackers(job)
+
+
+def _check_backends(site: Site) -> Problems:
+    roles = {"train": site.training_devices, "rollout": site.engine_devices}
+    for section in (name for name, devices in roles.items() if devices):
+        for module in _BACKEND_MODULES.get(getattr(site.job, section).backend, ()):
+            if not _is_installed(module):
+                yield error(
+                    f"{section}.backend needs {module}, which this Python lacks", "`make env` installs it"
+                )
 
 
 def _is_installed(module: str) -> bool:
