@@ -69,11 +69,11 @@ def _perform(mini: Miniature, settings: Settings, start: Launch, resume: Launch,
     resume.run(say)
     proved["resume"] = proof.of_resume(take_records(settings.records))
     proved["logprob_gap"] = proof.of_logprob_gap(settings.generate not in (None, "multi_agent"))
-    ran = _features(start.job) | _what_hooks_did(start.job, settings, records)
+    ran = features(start.job) | _what_hooks_did(start.job, settings, records)
     mini.table.exercised = ran | mini.table.exercised | proved
 
 
-def _features(job: Job) -> Rows:
+def features(job: Job) -> Rows:
     train, rollout = job.train, job.rollout
     trainer = {
         train.backend: True,

@@ -31,10 +31,13 @@ _CHAT_TEMPLATE = (
 )
 
 
-def use_tiny_model(mini: Miniature) -> None:
+def use_tiny_model(
+    mini: Miniature, settings: dict[str, Any] | None = None, tries_tokenizer: bool = True
+) -> None:
+    """`settings` replace those of the tiny config.json."""
     job, real = mini.job, _local_folder(mini.job.model.path)
-    tokenizer = _tokenizer(mini, real)
-    config = _tiny_config(mini, _real_config(mini, real), tokenizer)
+    tokenizer = _tokenizer(mini, real if tries_tokenizer else None)
+    config = _tiny_config(mini, _real_config(mini, real), tokenizer) | (settings or {})
     folders: dict[str, str] = {}  # weights that differ in the job differ here too
     for name in ("path", "weights", "reference"):
         if (source := getattr(job.model, name)) not in folders:

@@ -23,7 +23,7 @@ _GENERATIONS = {"a2": r"(Ascend)?910B\d.*", "a3": r"Ascend910(_9\d+)?"}
 def check_devices(site: Site) -> Problems:
     if not site.job.hardware.is_ascend:
         return
-    text, failure = _run_npu_smi(site)
+    text, failure = run_npu_smi(site)
     chips = read_chips(text)
     num_present = len(chips) or len(list(DEVICE_FOLDER.glob("davinci[0-9]*")))
     if absent := [device for device in site.node.devices if device >= num_present]:
@@ -48,7 +48,7 @@ def check_devices(site: Site) -> Problems:
         )
 
 
-def _run_npu_smi(site: Site) -> tuple[str, str | None]:
+def run_npu_smi(site: Site) -> tuple[str, str | None]:
     """Its output, and what went wrong."""
     named = site.job.container and site.job.container.npu_smi
     folders = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/bin", "/usr/local/sbin"])

@@ -1,0 +1,1 @@
+"""A miniature job on this node's own devices, held against the CPU."""

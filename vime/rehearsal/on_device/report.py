@@ -1,0 +1,116 @@
+"""The file to attach to a bug. It must be written where torch cannot even be imported."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from vime import __version__
+from vime.rehearsal.table import Rows
+from vime.runtime.devices.ascend.versions import SUPPORTED
+from vime.runtime.doctor.base import Site
+from vime.runtime.doctor.devices import run_npu_smi
+from vime.runtime.doctor.npu_smi import read_chips, read_driver_version
+from vime.spec.job_file import JobFile
+from vime.spec.models import Job
+
+_PACKAGES = (*(name for group in SUPPORTED.values() for name in group), "transformers", "ray")
+_LOG_LINES, _LINE_LENGTH = 30, 300
+_SECRET_NAME = re.compile("(token|key|secret|password|passwd|credential)(?![a-z])", re.IGNORECASE)
+_SHORTEST_GUESSED_SECRET = 6  # a variable that is not listed in `secrets` may be a mere switch
+# A URL's login, an HTTP header's token, and the tokens that a run makes for itself.
+_SECRET_TEXT = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=Bearer )\S+|\b[0-9a-f]{32,}\b")
+_HIDDEN = "<hidden>"
+
+
+class Check(NamedTuple):
+    name: str
+    difference: float
+    tolerance: float
+    detail: str
+
+    @property
+    def passes(self) -> bool:
+        return self.difference <= self.tolerance  # false for NaN
+
+    def __str__(self) -> str:
+        verdict = "ok" if self.passes else "FAILED"
+        return f"{verdict:<7}{self.difference:.1e} (at most {self.tolerance:g})".ljust(31) + self.detail
+
+
+@dataclass
+class Report:
+    job: Job  # the real one
+    ran: Rows = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    unknown: Rows = field(default_factory=dict)
+    failure: str | None = None
+    logs: dict[str, list[str]] = field(default_factory=dict)
+
+    def fail(self, cause: str, folder: Path) -> None:
+        self.failure = cause
+        for path in sorted(folder.glob("runs/*/logs/*.log")):
+            # Before the lines are cut, which could leave half of a secret.
+            lines = self._without_secrets(path.read_text(errors="replace")).splitlines()
+            self.logs[path.name] = [line[:_LINE_LENGTH] for line in lines if line.strip()][-_LOG_LINES:]
+
+    def results(self) -> str:
+        checks = {check.name: str(check) for check in self.checks}
+        sections = {"What ran": self.ran, "Differences": checks, "Not known from this": self.unknown}
+        return "\n\n".join(_section(title, rows) for title, rows in sections.items() if rows)
+
+    def render(self) -> str:
+        verdict = f"FAILED\n\n{self.failure}" if self.failure else "passed"
+        blocks = [
+            f"vime rehearse --on-device, {self.job.name} on {self.job.cluster.hardware}: {verdict}",
+            _section("Versions", _versions(self.job)),
+            _section("npu-smi", _devices(self.job)),
+            self.results(),
+            *("\n  ".join([f"The end of {name}", *lines]) for name, lines in self.logs.items() if lines),
+        ]
+        return self._without_secrets("\n\n".join(filter(None, blocks))) + "\n"
+
+    def _without_secrets(self, text: str) -> str:
+        for value in sorted(filter(None, self._secrets()), key=len, reverse=True):
+            text = text.replace(value, _HIDDEN)
+        return _SECRET_TEXT.sub(_HIDDEN, text)
+
+    def _secrets(self) -> Iterator[str]:
+        yield from (os.environ.get(name, "") for name in self.job.secrets)
+        for name, value in (
+            *os.environ.items(),
+            *self.job.env.items(),
+            *self.job.rollout.engine_args.items(),
+        ):
+            if _SECRET_NAME.search(name) and len(str(value)) >= _SHORTEST_GUESSED_SECRET:
+                yield str(value)
+
+
+def _section(title: str, rows: Rows) -> str:
+    width = max(map(len, rows)) + 2
+    return "\n".join([title, *(f"  {topic:<{width}}{text}" for topic, text in rows.items())])
+
+
+def _versions(job: Job) -> Rows:
+    rows = {"vime": __version__, "Python": f"{platform.python_version()} on {platform.platform()}"}
+    files = Path(job.cluster.cann_path).glob("ascend-toolkit/latest/*-linux/ascend_toolkit_install.info")
+    cann = re.search(r"^version=(\S+)", "".join(map(Path.read_text, files)), re.MULTILINE)
+    rows["CANN"] = cann[1] if cann else f"not found under {job.cluster.cann_path}"
+    for name in _PACKAGES:
+        rows[name] = next((found.version for found in metadata.distributions(name=name)), "not installed")
+    return rows
+
+
+def _devices(job: Job) -> Rows:
+    compiled = JobFile.of(job)
+    text, failure = run_npu_smi(Site(compiled, compiled.layout.head))
+    chips = {
+        f"device {index}": f"{chip.name}, {chip.health}, {chip.used_mib:,} of {chip.total_mib:,} MiB in use"
+        for index, chip in enumerate(read_chips(text))
+    }
+    unread = {"devices": failure or "npu-smi's table has a format that vime does not know"}
+    return {"driver": read_driver_version(text) or "not known"} | (chips or unread)
