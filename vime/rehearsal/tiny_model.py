@@ -36,7 +36,7 @@ def use_tiny_model(
 ) -> None:
     """`settings` replace those of the tiny config.json."""
     job, real = mini.job, _local_folder(mini.job.model.path)
-    tokenizer = _tokenizer(mini, real if tries_tokenizer else None)
+    tokenizer = _tokenizer(mini, real) if tries_tokenizer else _byte_tokenizer()
     config = _tiny_config(mini, _real_config(mini, real), tokenizer) | (settings or {})
     folders: dict[str, str] = {}  # weights that differ in the job differ here too
     for name in ("path", "weights", "reference"):
@@ -75,6 +75,10 @@ def _tokenizer(mini: Miniature, real: Path | None) -> Any:
         "a token for each byte and a plain chat template, since the model's own is not on this machine"
     )
     mini.make_room_for_prompts(min(mini.job.data.max_prompt_tokens * _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT))
+    return _byte_tokenizer()
+
+
+def _byte_tokenizer() -> Any:
     symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -119,7 +119,6 @@ def _use_made_up_task(mini: Miniature) -> None:
     }
     mini.changes |= {f"rollout.{key}": value for key, value in sampling.items()} | {
         "data": {"path": str(path), "chat_template": False, "max_prompt_tokens": max(_PROMPT_LENGTHS)},
-        "data.max_prompt_tokens": max(_PROMPT_LENGTHS),
         "reward": "exact",
         "rollout.generate": FUNCTION,
         "rollout.generate_args": {"samples_file": str(mini.folder / "samples.jsonl")},
