@@ -1,4 +1,6 @@
+import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -14,7 +16,8 @@ def torch_npu(monkeypatch):
     import torch_npu
 
     torch_npu.npu_fusion_attention = npu_fusion_attention
-    yield torch_npu
+    with mock.patch.dict(os.environ):
+        yield torch_npu
     for name, module in list(sys.modules.items()):
         if name.startswith("vime.") and vars(module).get("torch_npu") is torch_npu:
             del sys.modules[name]

@@ -1,7 +1,7 @@
 """Runs our transports and our worker against vLLM-Ascend's own code. Importing this changes the process.
 
-Its worker, weight-transfer engines, communicator and MoE dispatcher are real, as is all of vLLM. The rest of it
-and torch-npu are mocks, libhccl is gloo, and an IPC handle is a file.
+Its worker, weight-transfer engines, communicator, sampler and MoE dispatcher are real, as is all of vLLM. The
+rest of it and torch-npu are mocks, libhccl is gloo, and an IPC handle is a file.
 """
 
 import asyncio
@@ -24,6 +24,8 @@ import vllm.v1.worker.gpu_worker  # before the mocks, which transformers would t
 from vllm.config.weight_transfer import WeightTransferConfig
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.v1.sample.logits_processor import LogitsProcessors
+from vllm.v1.sample.metadata import SamplingMetadata
 
 from tests.ascend.jobs import ascend_job
 from tests.ascend.npu import MockedPackages, make_npu_tensors_on_the_cpu
@@ -38,6 +40,7 @@ from vime.runtime.vllm_plugin.serve import parse
 REAL = [
     "worker.worker",
     "envs",
+    "sample.sampler",
     "distributed.weight_transfer.hccl_engine",
     "distributed.weight_transfer.npu_ipc_engine",
     "distributed.weight_transfer.packed_tensor",
@@ -114,12 +117,14 @@ def replace_device_calls():
     torch.npu.Stream = object
     torch.npu.current_device = lambda: "cpu"
     torch.npu.mem_get_info = lambda: (0, 0)
-    stream = SimpleNamespace(npu_stream=0, synchronize=lambda: None)
+    stream = mock.Mock(npu_stream=0)
     torch.npu.current_stream = vllm_ascend.utils.current_stream = lambda: stream
     torch.multiprocessing.reductions.reduce_tensor = reduce_tensor
     torch_npu.multiprocessing.reductions.rebuild_npu_tensor = rebuild_npu_tensor
     vllm_ascend.utils.vllm_version_is = vllm.__version__.startswith
-    vllm_ascend.ascend_config.get_ascend_config().weight_nz_mode = 0
+    vllm_ascend.ascend_config.get_ascend_config().configure_mock(
+        weight_nz_mode=0, enable_reduce_sample=False, enable_async_exponential=False
+    )
     make_npu_tensors_on_the_cpu()
     pkgutil.resolve_name("vllm_ascend.distributed.device_communicators.pyhccl").HCCLLibrary = Hccl
     pkgutil.resolve_name("vllm_ascend.distributed.weight_transfer:register_engine")()
@@ -130,6 +135,7 @@ def replace_device_calls():
 
 replace_device_calls()
 from vllm_ascend.ops.fused_moe import moe_comm_method, token_dispatcher  # noqa: E402
+from vllm_ascend.sample.sampler import AscendSampler  # noqa: E402
 from vllm_ascend.worker import worker as stock  # noqa: E402
 
 from vime.runtime.devices.ascend.device import AscendDevice  # noqa: E402
@@ -159,20 +165,26 @@ def values(model):
     return {name: parameter.tolist() for name, parameter in model.named_parameters()}
 
 
-def load_worker(kind, backend=None, rank=0):
-    model = Model()
-    record_metadata_for_reloading(model)
+def load_worker(kind, backend=None, rank=0, model=None):
+    if model is None:
+        model = Model()
+        record_metadata_for_reloading(model)
     worker = object.__new__(kind)  # its constructor is all hardware
     worker.device, worker._weight_update_active, worker._sleep_saved_buffers = torch.device("cpu"), False, {}
-    worker.model_runner = SimpleNamespace(model=model, get_model=lambda: model, load_model=lambda: None)
+    # Its runner gives the sampler no mode either.
+    worker.model_runner = SimpleNamespace(
+        model=model, get_model=lambda: model, load_model=lambda: None, sampler=AscendSampler()
+    )
     worker.model_config = SimpleNamespace(
-        enable_sleep_mode=False, hf_text_config=SimpleNamespace(hidden_size=HIDDEN)
+        enable_sleep_mode=False,
+        logprobs_mode="processed_logprobs",
+        hf_text_config=SimpleNamespace(hidden_size=HIDDEN),
     )
     worker.vllm_config = SimpleNamespace(
         model_config=worker.model_config,
         quant_config=None,
         parallel_config=SimpleNamespace(data_parallel_index=0, world_size=2, rank=rank),
-        weight_transfer_config=backend and WeightTransferConfig(**backend),
+        weight_transfer_config=WeightTransferConfig(**backend or {"backend": "hccl"}),
     )
     with mock.patch.object(stock, "set_current_vllm_config"):
         worker.load_model()
@@ -330,6 +342,50 @@ def after_sleep(is_repaired):
     worker.wake_up(["weights"])
     worker.wake_up(["kv_cache"])
     return list(worker.model_runner.model.experts.w13_weight.shape), table.tolist()
+
+
+def reported_probabilities(is_repaired):
+    """Of two tokens with odds of 1 to 3, at a temperature of 0.5."""
+    sampler = load_worker(AscendWorker if is_repaired else stock.NPUWorker).model_runner.sampler
+    sampler.topk_topp_sampler.forward = sampler.topk_topp_sampler.forward_native  # as on an NPU
+    settings = dict.fromkeys(SamplingMetadata.__dataclass_fields__) | {
+        "temperature": torch.tensor([0.5]),
+        "all_random": True,
+        "generators": {},
+        "max_num_logprobs": -1,
+        "no_penalties": True,
+        "logitsprocs": LogitsProcessors(),
+    }
+    output = sampler(torch.tensor([[1.0, 3.0]]).log(), SamplingMetadata(**settings))
+    return output.logprobs_tensors.logprobs[0].exp().tolist()
+
+
+class FirstExpert(torch.nn.Module):
+    """The first of two expert-parallel workers, which loads as vLLM's Qwen3-MoE does."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(HIDDEN), requires_grad=False)
+        self.weight.weight_loader = lambda param, value, expert: expert == 0 and param.data.copy_(value)
+        record_metadata_for_reloading(self)
+        # As vLLM-Ascend's process_weights_after_loading leaves it: without the loader.
+        self.weight = torch.nn.Parameter(self.weight.data, requires_grad=False)
+
+    def load_weights(self, weights):
+        parameter = self.weight
+        for name, weight in weights:
+            parameter.weight_loader(parameter, weight, int(name))
+
+
+def update_parallel_experts(is_repaired):
+    worker = load_worker(AscendWorker if is_repaired else stock.NPUWorker, model=FirstExpert())
+    sent = iter([1, 2])
+    group = SimpleNamespace(broadcast=lambda tensor, src, stream: tensor.fill_(next(sent)))
+    worker.weight_transfer_engine.model_update_group = group
+    worker.start_weight_update()
+    worker.update_weights({"names": ["0", "1"], "dtype_names": ["float32"] * 2, "shapes": [[HIDDEN]] * 2})
+    worker.finish_weight_update()
+    return loaded_values(worker)
 
 
 def parsed_arguments(placement, folder):

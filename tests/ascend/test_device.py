@@ -1,6 +1,7 @@
 """The Ascend Device, with torch-npu's calls replaced."""
 
 import importlib
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -62,6 +63,15 @@ def test_a_rank_takes_its_place_in_the_visible_list(device, torch_npu, monkeypat
     device.activate(10)
     assert device.torch_device == ("npu", 2)
     assert torch_npu.npu.method_calls[1:] == [("set_device", (2,), {}), ("init", (), {})]
+
+
+@pytest.mark.parametrize(("chosen", "timeout"), [({}, "0"), ({"HCCL_EXEC_TIMEOUT": "600"}, "600")])
+def test_a_rank_waits_without_limit_unless_the_job_sets_one(device, torch_npu, monkeypatch, chosen, timeout):
+    monkeypatch.setattr(os, "environ", dict(chosen))
+    monkeypatch.setattr(torch, "device", lambda *words: words)
+    torch_npu.npu.device_count.return_value = 1
+    device.activate(0)
+    assert os.environ["HCCL_EXEC_TIMEOUT"] == timeout
 
 
 @pytest.mark.parametrize(("visible", "count"), [("8,9", 2), ("9,10,11", 2), ("", 8)])

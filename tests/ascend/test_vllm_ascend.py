@@ -45,6 +45,17 @@ def test_experts_survive_sleep_only_with_our_repairs(run):
     assert run("after_sleep", False) == ([2, 6, 4], [-1] * 4)
 
 
+def test_log_probabilities_follow_the_temperature_only_with_our_repairs(run):
+    assert run("reported_probabilities", True) == pytest.approx([0.1, 0.9])
+    assert run("reported_probabilities", False) == pytest.approx([0.25, 0.75])
+
+
+def test_parallel_experts_take_a_broadcast_only_with_our_repairs(run):
+    assert run("update_parallel_experts", True) == {"weight": [1] * 4}
+    with pytest.raises(AttributeError, match="weight_loader"):
+        run("update_parallel_experts", False)
+
+
 def test_vllm_takes_our_arguments(run, tmp_path):
     assert run("parsed_arguments", "decoupled", tmp_path) == ("hccl", False)
     assert run("parsed_arguments", "colocated", tmp_path) == ("npu_ipc", True)

@@ -26,6 +26,8 @@ class AscendDevice:
         self.compiled = compiled
 
     def activate(self, device_id: int) -> None:
+        # Whatever a group's timeout, a wait would end after 1,836 s. Stalls are the supervisor's job.
+        os.environ.setdefault("HCCL_EXEC_TIMEOUT", "0")
         index = _torch_index(device_id)
         torch_npu.npu.set_device(index)
         torch_npu.npu.init()  # or FSDP's mesh takes the process for unbound, and picks a device by rank

@@ -1,16 +1,38 @@
-"""vLLM-Ascend's worker, repaired so that a mixture of experts survives sleep."""
+"""vLLM-Ascend's worker, repaired for training: its log-probabilities, its updates and its sleep."""
 
 import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 from vllm_ascend.distributed.weight_transfer import npu_ipc_engine
 from vllm_ascend.ops.fused_moe import moe_comm_method
 from vllm_ascend.worker.worker import NPUWorker
 
+from vime.runtime.transports.base import NamedTensors
+
+
+def _receive_at_once(
+    receive: Callable[..., None], update: Any, load_weights: Callable[[NamedTensors], None]
+) -> None:
+    """Over HCCL it would load tensor by tensor, and look up all of the model's parameters for each.
+
+    With expert parallelism that also fails: once a worker has its own experts, they have no loader.
+    """
+    bucket: NamedTensors = []
+    receive(update, bucket.extend)
+    load_weights(bucket)
+
 
 class AscendWorker(NPUWorker):
     def load_model(self) -> None:
         super().load_model()
+        # Its sampler is never told the mode, and would report log-probabilities from before the temperature.
+        sampler = self.model_runner.sampler
+        sampler.logprobs_mode = sampler.topk_topp_sampler.logprobs_mode = self.model_config.logprobs_mode
+        receiver = self.weight_transfer_engine
+        receiver.receive_weights = partial(_receive_at_once, receiver.receive_weights)
         # A device's name in a handle starts with this. It would be the address that leads to a public one.
         npu_ipc_engine.get_ip = lambda: os.environ["VLLM_HOST_IP"]
         self._constants = [(tensor, tensor.to("cpu", copy=True)) for tensor in self._dispatcher_tensors()]
