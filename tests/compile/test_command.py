@@ -83,6 +83,13 @@ def test_a_write_that_fails_leaves_the_folder_whole(capsys):
     assert contents() == before
 
 
+def test_a_job_that_runs_in_its_folder_keeps_its_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(JOB)
+    assert main(["compile", str(tmp_path / "job.yaml"), "-o", "..", "--set", "seed=7"]) == 0
+    assert Path.cwd() == tmp_path / JOB
+    assert '"seed": 7' in Path("job.json").read_text()
+
+
 def test_one_bad_spec_means_that_none_is_written():
     before = contents()
     write_spec(Path("bad.yaml"), {"name": "bad", "rollout.temprature": 1})

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import signal
+import subprocess
 import termios
 import threading
 from pathlib import Path
@@ -192,6 +193,27 @@ def test_stop_saves_and_the_next_start_repeats_the_unbroken_run(workspace, unbro
     job.compile({"placement": "colocated", "rollout.devices": 2})
     assert "resuming from step 3" in job.start().assert_succeeds().text
     assert_same_learning(job.metrics, unbroken.job.metrics)
+
+
+@pytest.mark.slow
+def test_a_failed_evaluation_loses_neither_the_checkpoint_before_it_nor_its_line(workspace, unbroken):
+    job = workspace({"train.steps": 6, "checkpoint.every": 2, "eval.every": 2})
+    judged = {
+        "path": str(job.inputs / "rows.jsonl"),
+        "reward": {"function": "hooks.fail_once_a_checkpoint_exists"},
+    }
+    job.compile({"eval.data.sums": judged})
+    (job.folder / "raise-in-eval").touch()
+    assert job.start().wait() == 1
+    assert [line["step"] for line in job.metrics] == [0, 1]
+    (job.folder / "raise-in-eval").unlink()
+    script = job.start(stream=subprocess.PIPE)
+    wait_for(lambda: b"resuming from step 2" in script.process.stderr.readline(), "the resume")
+    script.process.stderr.close()  # as when an ssh connection drops
+    assert script.wait() == 0
+    metrics = job.metrics
+    assert [line["step"] for line in metrics if line.pop("eval/sums", None)] == [0, 2, 4, 6]
+    assert_same_learning(metrics[1:], unbroken.job.metrics)
 
 
 @pytest.mark.slow

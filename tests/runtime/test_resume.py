@@ -56,6 +56,7 @@ class History:
                 store.commit_checkpoint(self.output, folder, step, self.job.checkpoint.keep)
         if is_finished:
             store.commit_model(self.output, store.begin(self.output.model), manifest)
+            records.update_status(self.output.root, state="succeeded")
 
     def refusal(self, *flags, changes=None):
         before = self.files()
@@ -143,6 +144,12 @@ def test_files_count_by_their_content(history, file, key):
     assert f"{key}: " in history.refusal()
 
 
+def test_inputs_that_are_not_mounted_are_not_taken_for_a_change(history):
+    history.run(4)
+    (history.folder / "rows.jsonl").unlink()
+    assert "is its storage mounted?" in history.refusal("--accept-changes")
+
+
 def test_length_place_and_surroundings_may_change(history):
     history.run(4)
     changes = {
@@ -167,6 +174,14 @@ def test_a_finished_job_has_nothing_to_do_until_it_is_made_longer(history):
     history.run(10, is_finished=True)
     assert "already finished" in history.refusal()
     assert history.start(changes={"train.steps": 12}).step == 10
+
+
+def test_a_job_killed_between_its_model_and_its_verdict_is_found_finished(history):
+    history.run(10, is_finished=True)
+    records.update_status(history.output.root, state="running")
+    with pytest.raises(Verdict, match="already finished"):
+        history.start()
+    assert records.read_json(history.output.root / "status.json")["state"] == "succeeded"
 
 
 def test_a_job_that_died_before_its_first_checkpoint_starts_over(history):

@@ -17,6 +17,12 @@ async def score(args, sample):
     return zlib.crc32(sample.response.encode()) % 5 / 4
 
 
+async def fail_once_a_checkpoint_exists(args, sample):
+    if Path("raise-in-eval").exists() and Path(args.job.output, "checkpoints").exists():
+        raise ValueError("the judge is down")
+    return 1
+
+
 async def score_and_record_environment(args, sample):
     names = [*args.job.env, *args.job.secrets, "HOME"]
     Path("environment.json").write_text(json.dumps({name: os.environ[name] for name in names}))

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:  # noqa: RET503 (exec does not return)
         if is_locked(output.root):
             raise JobError(f"{job.name} is already running, in {output.root}; its stop.sh stops it")
         if is_checked_here:
-            check_start(job, args.flags)
+            check_start(job, args.flags, verifies=False)
         Folder(output.launch, render(job)).write()
     except Verdict as verdict:
         print(f"vime: {job.name} {verdict.state}: {verdict.reason}", file=sys.stderr)

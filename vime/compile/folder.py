@@ -1,16 +1,16 @@
 """A job's folder on disk. It is replaced whole or not at all, and nobody else's file is lost."""
 
-import ctypes
 import difflib
 import hashlib
 import json
 import os
 import shutil
+import signal
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 MANIFEST = ".vime-manifest.json"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class Folder:
@@ -53,24 +53,38 @@ class Folder:
         return "".join(line if line.endswith("\n") else f"{line}\n" for line in lines)
 
     def write(self) -> None:
+        """Every file is written aside before any is moved in. The folder itself stays: a job may run in it."""
         target = self.path.resolve()
         staged = target.with_name(f".{target.name}.{os.getpid()}")
         try:
-            if target.exists():
-                shutil.copytree(target, staged, symlinks=True, copy_function=_link_or_copy)
-            for name in self.present:
-                (staged / name).unlink()
             for name, content in self.wanted.items():
-                (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                (staged / "new" / name).parent.mkdir(parents=True, exist_ok=True)
                 mode = 0o777 if _is_script(name) else 0o666  # less the umask
-                with open(os.open(staged / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                with open(os.open(staged / "new" / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
                     file.write(content)
-            for folder in {(staged / name).parent for name in self.present}:
-                if not any(folder.iterdir()):
-                    folder.rmdir()
-            _swap(staged, target)
+            if target.exists():
+                self._move_in(staged, target)
+            else:
+                (staged / "new").rename(target)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
+
+    def _move_in(self, staged: Path, target: Path) -> None:
+        """Only renames, which are undone if one fails, and which Ctrl-C waits for."""
+        moves = [(target / name, staged / "old" / name) for name in self.present]
+        moves += [(staged / "new" / name, target / name) for name in self.wanted]
+        signals = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+        try:
+            with ExitStack() as undo:
+                for source, destination in moves:
+                    destination.parent.mkdir(parents=True, exist_ok=True)
+                    undo.callback(source.rename(destination).rename, source)
+                undo.pop_all()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, signals)
+            for folder in {(target / name).parent for name in [*self.present, *self.wanted]} - {target}:
+                with suppress(OSError):
+                    folder.rmdir()  # if it is empty, as a removed node's is
 
 
 def _is_script(name: str) -> bool:
@@ -91,28 +105,3 @@ def _recorded_hashes(path: Path) -> dict[str, str]:
     return {
         name: value for name, value in hashes.items() if (path / name).parent.resolve().is_relative_to(inside)
     }
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
-
-
-def _swap(staged: Path, target: Path) -> None:
-    """Puts `staged` at `target`, and what was there at `staged`."""
-    if not target.exists():
-        staged.rename(target)
-        return
-    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
-    if exchange and exchange(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
-        return
-    # Where that is not to be had, as on NFS and macOS, there is an instant with no folder, but never a mixed one.
-    old = target.rename(staged.with_name(f"{staged.name}.old"))
-    try:
-        staged.rename(target)
-    except OSError:
-        old.rename(target)
-        raise
-    old.rename(staged)

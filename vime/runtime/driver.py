@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Coroutine
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,7 @@ async def _unless_an_engine_dies(work: Coroutine[Any, Any, int], servers: Engine
     working, watching = asyncio.create_task(work), asyncio.create_task(servers.watch())
     await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
     if working.done() and isinstance(working.exception(), CrashError):
-        await asyncio.wait([watching], timeout=2)  # a dead engine's log says more than a broken connection
+        await asyncio.wait([watching], timeout=5)  # a dead engine's log says more than a broken connection
     if watching.done():
         watching.result()
     return working.result()
@@ -108,5 +108,6 @@ def main(job_file: Path, attempt: str) -> None:
 if __name__ == "__main__":
     with reporting_verdict(Path(sys.argv[1])):
         main(Path(sys.argv[1]), sys.argv[2])
-    sys.stdout.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
     os._exit(0)  # the supervisor ends the actors, and a hook's threads must not keep the job alive

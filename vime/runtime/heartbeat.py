@@ -1,7 +1,11 @@
 """How any process of a job tells its node's supervisor that it is not stuck."""
 
 import os
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from vime.runtime.supervisor.plan import PROGRESS_FILE, SCRATCH_VARIABLE
 
@@ -20,3 +24,23 @@ def report_progress(activity: str) -> None:
             os.ftruncate(descriptor, os.write(descriptor, activity.encode(errors="replace")))
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def growth_as_progress(folder: Path) -> Iterator[None]:
+    """For a long write by a library, which cannot report by itself."""
+    is_over = threading.Event()
+
+    def watch() -> None:
+        before = 0
+        while not is_over.wait(10):
+            with suppress(OSError):
+                if (size := sum(path.stat().st_size for path in folder.iterdir())) != before:
+                    report_progress(f"writing {folder}")
+                before = size
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()

@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -26,7 +27,8 @@ class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.name != step_log.name or not sys.stderr.isatty():
             prefix = "vime: warning: " if record.levelno >= logging.WARNING else "vime: "
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            with suppress(OSError):  # a terminal or a pipe that has gone must not end the job
+                tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 def start_logging(output: Output) -> None:

@@ -9,19 +9,21 @@ from vime.runtime.checkpoints.store import discard_partials, unused_path
 from vime.runtime.entry import START_FILE, reporting_verdict
 from vime.runtime.metrics import drop_metrics_after
 from vime.runtime.output import Output
-from vime.runtime.supervisor.records import LOCK, OWNER, STATUS, update_status, write_whole
+from vime.runtime.supervisor.records import LOCK, OWNER, STATUS, read_json, update_status, write_whole
 from vime.runtime.supervisor.verdict import Verdict
 from vime.runtime.support import require_support
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
 
 
-def check_start(job: Job, flags: list[str]) -> Start:
-    """Writes nothing. Raises if the start is refused, or if there is nothing left to do."""
+def check_start(job: Job, flags: list[str], verifies: bool = True) -> Start:
+    """Touches no result. Raises if the start is refused, or if there is nothing left to do."""
     require_support(job)
-    start = decide(job, "--fresh" in flags, "--accept-changes" in flags, "--restart" in flags)
+    start = decide(job, "--fresh" in flags, "--accept-changes" in flags, "--restart" in flags, verifies)
     if start.is_finished:
-        model = Output.of(job).model
+        root, model = Output.of(job).root, Output.of(job).model
+        if read_json(root / STATUS).get("state") in ("starting", "running"):  # killed at the very end
+            update_status(root, state="succeeded", reason=f"the model is in {model}")
         raise Verdict(
             "succeeded", f"it had already finished, at step {start.manifest.step}; the model is in {model}"
         )

@@ -35,6 +35,11 @@ class Status:
             head = f"the head, {fields['head']}," if "head" in fields else "the head"
             reason = f"it died without a word while {state}: {head} went down, or its supervisor was killed"
             state = "failed"
+        elif is_alive and state != "running":
+            state, reason = (
+                "starting",
+                None,
+            )  # the file is still the last start's, while its checkpoint is verified
         checkpoint = next(iter(saved_checkpoints(output)), None)
         return cls(
             state,

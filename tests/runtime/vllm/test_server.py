@@ -17,7 +17,7 @@ pytestmark = pytest.mark.heavy
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    changes = {"rollout.engine_args": {"max-num-seqs": 9}}
+    changes = {"rollout.engine_args": {"max-num-seqs": 9, "max_num_batched_tokens": 200}}
     with serving(tmp_path_factory.mktemp("dense"), changes=changes, tie_word_embeddings=True) as servers:
         yield servers
 
@@ -39,6 +39,13 @@ def test_top_p_raises_each_log_prob_by_the_mass_that_it_cut(servers):
         totals = row.exp().sort(descending=True).values.cumsum(0)
         kept = totals[totals >= 0.8][0]
         assert log_prob == pytest.approx(row[token].item() - math.log(kept), abs=TOLERANCE)
+
+
+def test_a_seed_gives_the_same_tokens_when_its_prompt_is_read_in_chunks(servers):
+    requests = [([first, *PROMPT[1:]], SAMPLING | {"seed": first}) for first in range(10, 16)]
+    together = servers.run(lambda pool: asyncio.gather(*(pool.generate(*request) for request in requests)))
+    alone = [servers.run(lambda pool, request=request: pool.generate(*request)) for request in requests]
+    assert [reply.tokens for reply in together] == [reply.tokens for reply in alone]
 
 
 def test_no_choice_is_dropped(servers):

@@ -1,7 +1,10 @@
 """manifest.json: what makes a folder a whole checkpoint, or a final model, and what it was trained with."""
 
+import errno
+import json
 import os
 import zlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +13,7 @@ from pydantic import BaseModel
 
 from vime.runtime.errors import JobError
 from vime.runtime.heartbeat import report_progress
-from vime.runtime.supervisor.records import read_json, write_whole
+from vime.runtime.supervisor.records import write_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -28,44 +31,54 @@ class Manifest(BaseModel, frozen=True):
     data_position: int = 0
     settings: dict[str, Any]
     accepted_changes: list[str] = []
+    metrics: dict[str, Any] = {}  # the step's so far, in case the run dies before it has written their line
     files: dict[str, int] = {}  # each one's CRC-32
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        fields = read_json(folder / MANIFEST)
-        if (version := fields.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise JobError(
-                f"{folder} has format {version}, and this vime reads {FORMAT_VERSION}; upgrade vime"
-            )
+        """Other errors than a missing file are the storage's, and say nothing of the checkpoint."""
         try:
+            fields = json.loads((folder / MANIFEST).read_bytes())
+            if (version := fields["format_version"]) != FORMAT_VERSION:
+                raise JobError(
+                    f"{folder} has format {version}, and this vime reads {FORMAT_VERSION}; upgrade vime"
+                )
             return cls.model_validate(fields)
-        except ValueError:
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             raise Damaged(f"its {MANIFEST} is missing or unreadable") from None
 
-    def seal(self, folder: Path) -> None:
-        names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-        sealed = self.model_copy(update={"files": _checksums(folder, names, flush=True)})
-        write_whole(folder / MANIFEST, sealed.model_dump_json(indent=2) + "\n")
+    def seal(self, folder: Path, known: Mapping[Path, int] | None = None) -> None:
+        """`known` has the checksums that the files' writers took, on their own nodes."""
+        files = dict(known or {})
+        files |= checksums(
+            [path for path in folder.rglob("*") if path.is_file() and path not in files], flush=True
+        )
+        names = {str(path.relative_to(folder)): value for path, value in sorted(files.items())}
+        write_whole(
+            folder / MANIFEST, self.model_copy(update={"files": names}).model_dump_json(indent=2) + "\n"
+        )
 
     def verify(self, folder: Path) -> None:
         try:
-            found = _checksums(folder, list(self.files), flush=False)
-        except FileNotFoundError as error:
-            raise Damaged(f"{error.filename} is missing") from None
-        if changed := [name for name, checksum in self.files.items() if found[name] != checksum]:
+            found = checksums([folder / name for name in self.files], flush=False)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EIO):
+                raise Damaged(f"{error.filename or 'a file'}: {error.strerror}") from None
+            raise
+        if changed := [name for name, checksum in self.files.items() if found[folder / name] != checksum]:
             raise Damaged(f"{changed[0]} is not as it was saved")
 
 
-def _checksums(folder: Path, names: list[str], flush: bool) -> dict[str, int]:
-    def checksum(name: str) -> int:
+def checksums(paths: list[Path], flush: bool) -> dict[Path, int]:
+    def checksum(path: Path) -> int:
         value = 0
-        with open(folder / name, "rb") as file:
+        with open(path, "rb") as file:
             while block := file.read(16 << 20):
-                report_progress(f"checking {folder}")
+                report_progress(f"checking {path.parent}")
                 value = zlib.crc32(block, value)
             if flush:
                 os.fsync(file.fileno())
         return value
 
     with ThreadPoolExecutor(16) as pool:
-        return dict(zip(names, pool.map(checksum, names), strict=True))
+        return dict(zip(paths, pool.map(checksum, paths), strict=True))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vime.runtime.checkpoints.manifest import Damaged, Manifest
-from vime.runtime.checkpoints.settings import differences, learning_settings
+from vime.runtime.checkpoints.settings import MISSING, differences, learning_settings
 from vime.runtime.checkpoints.store import saved_checkpoints
 from vime.runtime.errors import JobError
 from vime.runtime.metrics import read_metrics
@@ -20,7 +20,7 @@ class Start:
     damaged: dict[Path, str] = field(default_factory=dict)  # newer checkpoints, and what is wrong with each
 
 
-def decide(job: Job, is_fresh: bool, accepts_changes: bool, is_restart: bool = False) -> Start:
+def decide(job: Job, is_fresh: bool, accepts_changes: bool, is_restart: bool, verifies: bool) -> Start:
     output, settings = Output.of(job), learning_settings(job)
     if is_fresh and not is_restart:
         return Start(Manifest(settings=settings))
@@ -33,7 +33,8 @@ def decide(job: Job, is_fresh: bool, accepts_changes: bool, is_restart: bool = F
         try:
             saved = Manifest.read(folder)
             manifest = _with_settings(saved, settings, folder, accepts_changes)
-            saved.verify(folder)
+            if verifies:
+                saved.verify(folder)
             return Start(manifest, damaged=damaged)
         except Damaged as error:
             damaged[folder] = str(error)
@@ -63,6 +64,8 @@ def _with_settings(
     saved: Manifest, settings: dict[str, object], folder: Path, accepts_changes: bool
 ) -> Manifest:
     changes = differences(saved.settings, settings)
+    if missing := [value for value in settings.values() if str(value).startswith(MISSING)]:
+        raise JobError(f"to resume, the job's inputs must be here, but {missing[0]}; is its storage mounted?")
     if saved.settings["train.backend"] != settings["train.backend"]:
         raise JobError(
             f"{folder} was saved by {saved.settings['train.backend']}, and no other train.backend can load it; "

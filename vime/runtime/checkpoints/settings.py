@@ -22,6 +22,7 @@ _LEARNING_KEYS: dict[str, Any] = {
     "train": {"backend", "samples_per_update", "optimizer", "overlap", "backend_args"},
     "algorithm": True,
 }
+MISSING = "nothing can be read at"  # stands for a fingerprint; on a first start, doctor says more
 _SAMPLED_BYTES = 1 << 16
 
 
@@ -56,7 +57,7 @@ def _data_fingerprint(paths: tuple[str, ...]) -> str:
             with open(path, "rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         except OSError as error:
-            return f"{path} ({error.strerror})"
+            return f"{MISSING} {path} ({error.strerror})"
     return f"content {digest.hexdigest()[:16]}"
 
 
@@ -79,4 +80,4 @@ def _model_fingerprint(path: str) -> str:
             digest.update(content.read(_SAMPLED_BYTES))
             content.seek(max(content.seek(0, os.SEEK_END) - _SAMPLED_BYTES, 0))
             digest.update(content.read())
-    return f"content {digest.hexdigest()[:16]}" if files else f"{path} (no model is there)"
+    return f"content {digest.hexdigest()[:16]}" if files else f"{MISSING} {path}"

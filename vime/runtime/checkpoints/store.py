@@ -29,9 +29,8 @@ def begin(final: Path) -> Path:
 def commit_checkpoint(output: Output, partial: Path, step: int, keep: int | str) -> None:
     partial.rename(output.checkpoint(step))
     for old in saved_checkpoints(output)[keep:] if isinstance(keep, int) else []:
-        shutil.rmtree(
-            old.rename(old.with_name(f".{old.name}{_PARTIAL}"))
-        )  # never half a checkpoint by its name
+        # Renamed first, so that no half of it keeps its name. What NFS holds open goes at the next start.
+        shutil.rmtree(old.rename(old.with_name(f".{old.name}.old{_PARTIAL}")), ignore_errors=True)
 
 
 def commit_model(output: Output, partial: Path, manifest: Manifest) -> None:

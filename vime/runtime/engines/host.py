@@ -57,7 +57,7 @@ class EngineHost:
         patience, heard_at = self.compiled.job.stall_timeout // 2, time.monotonic()
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                raise CrashError(self._failure(describe_exit(self.process.wait(5))))
+                raise CrashError(self._failure(describe_exit(self.process.wait(1))))
             is_healthy = self._is_healthy()
             if is_healthy is False:
                 raise CrashError(self._failure("reports that it is no longer healthy"))

@@ -13,7 +13,7 @@ from .plan import Plan
 from .processes import is_alive
 from .verdict import failure
 
-# After SIGTERM, the driver has this long to finish its step and save it.
+# After SIGTERM, the driver may finish its update and save it, unless it makes no progress for this long.
 GRACE_SECONDS = 120
 
 
@@ -62,10 +62,7 @@ def stop(plan: Plan) -> str:
         os.kill(pid, signal.SIGTERM)
     except PermissionError:
         raise failure(f"the job belongs to user {user}; run stop.sh as that user") from None
-    deadline = time.monotonic() + 2 * GRACE_SECONDS
     while is_alive(pid):
-        if time.monotonic() > deadline:
-            raise failure(f"the job's supervisor, process {pid}, has not ended in {2 * GRACE_SECONDS} s")
         time.sleep(0.1)
     return f"{plan.job['name']} has stopped on {plan.node}"
 

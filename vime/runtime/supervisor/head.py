@@ -1,6 +1,7 @@
 """The head's supervisor: it owns the output, runs the driver and gives the verdict."""
 
 import contextlib
+import os
 import secrets
 import signal
 import subprocess
@@ -35,8 +36,9 @@ class Head:
         self.node, self.plan, self.steps, self.flags = node, node.plan, steps, flags
         self.attempt = secrets.token_hex(8)
         self.roster = Roster(self.plan, node.token, self.attempt)
+        self.lock: int | None = None
         self.driver: subprocess.Popen[bytes] | None = None
-        self.stopping: tuple[str, float] | None = None  # why, and by when
+        self.stopping: str | None = None  # why
 
     def run(self) -> Verdict:
         try:
@@ -50,12 +52,14 @@ class Head:
                 records.update_status(self.plan.output, state=verdict.state, reason=verdict.reason)
         else:
             self.node.logs = []
+        if self.lock is not None:
+            os.close(self.lock)
         self.roster.publish(verdict)
         return verdict
 
     def _lead(self) -> Verdict:
         output, num_restarts = self.plan.output, self.plan.job["restarts"]
-        records.lock_output(output)
+        self.lock = records.lock_output(output)
         self._prepare(self.flags)
         records.claim(output, self.attempt)
         self.node.log.parent.mkdir(exist_ok=True)
@@ -64,6 +68,11 @@ class Head:
         while True:
             records.update_status(output, state="starting", reason=None, head=self.plan.node)
             verdict = self._round(number)
+            if not records.owns(output, self.attempt):
+                self.node.logs = []
+                return failure(
+                    f"{output} is out of reach, or a later start has taken it over; {verdict.reason}"
+                )
             self.node.clear(verdict)
             if not verdict.is_crash or number > num_restarts or self.stopping:
                 return verdict
@@ -120,18 +129,24 @@ class Head:
         driver = self.driver = spawn(
             [*self.steps.driver, str(self.node.job_file), self.attempt], self.node.env
         )
-        stall = _StallWatch(self.plan.job["stall_timeout"])
+        stall = _StallWatch()
 
         def watch_progress() -> None:
             self._watch()
-            stall.require_progress({self.plan.node: self.node.progress()} | self.roster.progress())
+            idle = stall.idle_seconds({self.plan.node: self.node.progress()} | self.roster.progress())
+            if self.stopping and idle > GRACE_SECONDS:
+                raise Verdict(
+                    "stopped", f"{self.stopping}; nothing was saved, as the job hangs in {stall.last}"
+                )
+            if idle > (timeout := self.plan.job["stall_timeout"]):
+                raise crash(f"no progress within stall_timeout ({timeout} s); the job hangs in {stall.last}")
 
         self.node.wait(lambda: driver.poll() is not None, watch_progress)
         verdict = self._take_verdict() or crash(
             f"the driver on {self.plan.node} {describe_exit(driver.returncode)}"
         )
         if self.stopping and verdict.state != "succeeded":
-            return Verdict("stopped", f"{self.stopping[0]}; {verdict.reason}")
+            return Verdict("stopped", f"{self.stopping}; {verdict.reason}")
         if verdict.is_crash:
             # The driver sees only that an actor is gone. A node's own report says why.
             time.sleep(3 * link.BEAT_SECONDS if self.plan.workers else 0)
@@ -156,24 +171,20 @@ class Head:
         if self.node.stop_request.is_urgent or self.driver is None:
             raise Verdict("stopped", reason)
         if self.stopping is None:
-            self.stopping = (reason, time.monotonic() + GRACE_SECONDS)
-            self.node.say(f"{reason}; saving and stopping, within {GRACE_SECONDS} s")
+            self.stopping = reason
+            self.node.say(f"{reason}; saving and stopping. A second signal stops at once")
             self.driver.send_signal(signal.SIGTERM)
-        elif time.monotonic() > self.stopping[1]:
-            raise Verdict("stopped", f"{reason}; {GRACE_SECONDS} s were not enough to save")
 
 
 class _StallWatch:
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self) -> None:
         self.seen: dict[str, tuple[int, str]] = {}
         self.last = "starting the driver"
         self.last_at = time.monotonic()
 
-    def require_progress(self, progress: dict[str, tuple[int, str]]) -> None:
+    def idle_seconds(self, progress: dict[str, tuple[int, str]]) -> float:
         for node, (stamp, activity) in progress.items():
             if activity and self.seen.get(node) != (stamp, activity):
                 self.seen[node] = (stamp, activity)
                 self.last, self.last_at = f"{activity}, on {node}", time.monotonic()
-        if time.monotonic() - self.last_at > self.timeout:
-            raise crash(f"no progress within stall_timeout ({self.timeout} s); the job hangs in {self.last}")
+        return time.monotonic() - self.last_at

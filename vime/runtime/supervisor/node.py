@@ -102,7 +102,13 @@ class Node:
                 f"on {self.plan.node}, port {', '.join(taken)} is taken; choose another cluster.ports.base"
             )
         if self.env["RAY_AUTH_MODE"] != "token":
-            self.say("warning: this Ray has no authentication; apply the firewall rules in the job's README")
+            is_exposed = own_address() != "127.0.0.1"
+            risk = (
+                "apply the firewall rules in the job's README"
+                if is_exposed
+                else "this host's users can reach it"
+            )
+            self.say(f"warning: this Ray has no authentication; {risk}")
 
     def start_ray(self, watch: Callable[[], None]) -> None:
         with open(self.log, "ab") as log, open(self.log, "rb") as reader:

@@ -80,5 +80,5 @@ def owns(output: Path, attempt: str) -> bool:
     """False once a later start has taken over, which it can when shared storage has expired this one's lock."""
     try:
         return (output / OWNER).read_text() == attempt
-    except FileNotFoundError:
+    except OSError:
         return False

@@ -49,7 +49,7 @@ class Roster:
                     f"{name} holds another compilation of the job than {self.plan.node} "
                     f"({report['digest']}, not {self.digest}); give every node the same generated folder"
                 )
-                if known is None:
+                if known is None and name in self.plan.workers:  # not another job's node, on the same port
                     self._problem = self._problem or refusal
                     self.members[name] = _Member(report, time.monotonic(), knows_verdict=True)
                 return orders | {"verdict": refusal.as_dict()}

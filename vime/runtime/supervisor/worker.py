@@ -70,6 +70,11 @@ class Worker:
                 f"{self.plan.node} does not see what {self.plan.head} writes to {output}; "
                 "output_root must be storage that all nodes share"
             )
+        if not records.is_locked(output):
+            self.node.say(
+                f"warning: locks on {output} do not reach other hosts (is it mounted nolock or localflock?), so "
+                "only the head's host can refuse a second start, or tell `vime status` that the job is alive"
+            )
 
     def _watch(self) -> None:
         orders, stop = self.orders, self.node.stop_request

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 
 from vime.runtime.algorithm.batch import Floats, MicroBatch, UpdateResult
+from vime.runtime.checkpoints.manifest import checksums
 from vime.runtime.devices import Device, device_of
 from vime.runtime.engines.endpoint import Endpoint
 from vime.runtime.errors import JobError
-from vime.runtime.heartbeat import report_progress
+from vime.runtime.heartbeat import growth_as_progress, report_progress
 from vime.runtime.model_files import model_folder
 from vime.runtime.trainers.base import Residency, Trainer
 from vime.runtime.trainers.model_export import write_model
@@ -39,7 +40,8 @@ def build_trainer(job: Job, device: Device) -> Trainer:
 def _writing(folder: Path) -> Iterator[None]:
     """torch and safetensors report a full disk in words of their own, such as "unexpected pos"."""
     try:
-        yield
+        with growth_as_progress(folder):
+            yield
     except (Exception, CheckpointException):
         if shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free < 1 << 20:
             raise JobError(
@@ -87,10 +89,12 @@ class TrainerRank:
         self.trainer.keep_on_device(what)
         self.device.release_memory()
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path) -> dict[Path, int]:
+        """Returns the checksums of this rank's files, which are still in its node's cache."""
         report_progress("saving a checkpoint")
         with _writing(folder):
             self.trainer.save(folder)
+        return checksums(list(folder.glob(f"__{self.rank}_*")), flush=True)
 
     def load(self, folder: Path) -> None:
         report_progress("loading a checkpoint")

@@ -108,7 +108,7 @@ def upstream_data(job: Job) -> Problems:
             yield error(
                 [f"{key}.path", key], "upstream's train.py reads one file", f"join them, {_OR_BUNDLED}"
             )
-        elif re.sub(ROW_SLICE, "", paths[0]).endswith((".JSONL", ".PARQUET")):
+        elif not re.sub(ROW_SLICE, "", paths[0]).endswith((".jsonl", ".parquet")):
             yield error(
                 [f"{key}.path", key],
                 "upstream's train.py knows endings in lower case only",

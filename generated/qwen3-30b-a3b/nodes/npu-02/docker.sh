@@ -8,7 +8,7 @@ job_dir="$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")"
 container=vime-qwen3-30b-a3b-npu-02-21000
 image=vime:0.1.0-a2
 docker_args=(
-	--rm --init --name "$container" --network host --shm-size 68719476736 --stop-timeout 180
+	--rm --init --name "$container" --network host --shm-size 68719476736 --stop-timeout 3600
 	--privileged
 	--user "0:$(id -g)" # with the umask below, you can read and delete what root writes
 )

@@ -10,6 +10,14 @@ from vime.runtime.devices.cpu.vllm import experts
 from vime.runtime.devices.cpu.vllm.patches import RENDEZVOUS_VARIABLE
 
 
+class _Throwaway(torch.Generator):
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, offset: int) -> torch.Generator:
+        return self
+
+
 class StandInWorker(CPUWorker):
     def __init__(self, vllm_config: Any, **placement: Any) -> None:
         # With no size given, vLLM insists that the whole fraction is free, though little of it may be needed.
@@ -41,6 +49,17 @@ class StandInWorker(CPUWorker):
                 f"weights and two sequences need {((weights + 2 * sequence) >> 20) + 1} MiB; raise it"
             )
         return int(min(left, (self.scheduler_config.max_num_seqs + 1) * sequence))
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """vLLM draws for a prompt that is only partly read, then rewinds its generator, which a CPU's cannot do."""
+        generators = self.model_runner.input_batch.generators
+        is_partial = self.model_runner.discard_request_mask.np
+        kept = {row: generator for row, generator in generators.items() if is_partial[row]}
+        generators |= {row: _Throwaway() for row in kept}
+        try:
+            return super().sample_tokens(grammar_output)
+        finally:
+            generators |= kept
 
     def sleep(self, level: int = 1) -> None:
         """Loses what a device loses, so that a job which forgets to send its weights again shows it."""

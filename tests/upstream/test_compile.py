@@ -1,0 +1,256 @@
+"""A spec as train.py's command line, and back."""
+
+import random
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support.lint import CPU, DENSE, MOE, findings_for, report_for
+from tests.support.upstream import training_settings
+from vime.cli.main import main
+from vime.compile.folder import Folder
+from vime.compile.render import render
+from vime.compile.upstream_flags import flag_groups
+from vime.importers.script import import_script
+from vime.spec.loader import load
+from vime.spec.upstream import derived_flags, known_flags
+from vime.spec.validation import all_keys
+
+UPSTREAM = {"runtime": "upstream"}
+ODD = '/data/it\'s $HOME "é" `x`;*'
+INLINE = {"model_type": "qwen3_moe", "num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1024}
+INLINE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 1000, "num_experts": 8}
+INLINE |= {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "mlp_only_layers": [0, 2]}
+# For each key that upstream honours, values other than its default.
+CHOICES = {
+    "seed": [0, 7],
+    "placement": ["colocated"],
+    "cluster.hardware": ["a3"],
+    "cluster.slurm": [{"nodes": 2}],
+    "model": [
+        *({"path": f"/m/{name}"} for name in ("Qwen3-0.6B", "Qwen2.5-3B-Instruct", "Llama-3.2-1B")),
+        {"path": "/m/ours", "architecture": INLINE},
+    ],
+    "model.weights": ["/m/start_torch_dist"],
+    "model.reference": ["/m/reference"],
+    "data.path": [f"{ODD}.jsonl", "/data/a.parquet@[0:100]"],
+    "data.prompt_key": ["input", "010", "-q"],
+    "data.label_key": ["the answer"],
+    "data.chat_template": [False, {"enable_thinking": False}],
+    "data.shuffle": [False],
+    "data.max_prompt_tokens": [300],
+    "reward": ["dapo", "deepscaler", {"function": "hooks.score"}, {"url": "http://192.0.2.1:80/a?b=c"}],
+    "rollout.devices_per_engine": [2],
+    "rollout.prompts_per_step": [64],
+    "rollout.samples_per_prompt": [4],
+    "rollout.max_response_tokens": [777],
+    "rollout.max_context_tokens": [4096],
+    "rollout.temperature": [0.7],
+    "rollout.top_p": [0.95],
+    "rollout.memory_fraction": [0.75],
+    "rollout.expert_parallel": [True],
+    "rollout.eager": [False],
+    "rollout.generate": ["multi_agent", "hooks.generate"],
+    "rollout.engine_args": [
+        {"max_num_seqs": 96, "enable_prefix_caching": False, "async_scheduling": True},
+        {"cudagraph_capture_sizes": [1, 2], "compilation_config": {"mode": 0}},
+    ],
+    "train": [{"epochs": 3}],
+    "train.devices": [4],
+    "train.samples_per_update": [32],
+    "train.max_tokens_per_device": [5000],
+    "train.recompute": ["selective", "none"],
+    "train.parallel": [
+        *({"tensor": 2}, {"tensor": 2, "sequence": False}, {"context": 2}, {"expert": 2, "expert_tensor": 2}),
+        {"pipeline": 4, "first_stage_layers": 1, "last_stage_layers": 1},
+    ],
+    "train.offload.optimizer": [True],
+    "train.optimizer": [
+        {"lr": 3e-5, "schedule": "cosine", "warmup_steps": 3, "weight_decay": 0, "clip_grad": 0},
+        {"schedule": "linear", "betas": [0.8, 0.999], "eps": 1e-15},
+    ],
+    "train.overlap": [True],
+    "algorithm.clip_low": [0.1],
+    "algorithm.clip_high": [0.2, 0.28],
+    "algorithm.kl_loss_coef": [0.001],
+    "algorithm.kl_type": ["k1", "k3"],
+    "algorithm.entropy_coef": [0.01, -1e-5],
+    "algorithm.loss_average": ["token"],
+    "eval": [
+        {"data": {"aime": "/e/a.jsonl", "b.2": f"{ODD}.parquet"}, "every": 3, "at_start": False},
+        {"data": {"a": {"path": "/e/a.jsonl", "prompt_key": "q", "label_key": "l"}}, "temperature": 0},
+        {"data": {"a": "/e/a.jsonl"}, "samples_per_prompt": 4, "top_p": 0.5, "max_response_tokens": 99},
+    ],
+    "checkpoint": [False, {"every": 4}],
+    "tracking": [
+        {"tensorboard": {}},
+        {"wandb": {"project": "p", "entity": "e", "group": "g", "mode": "offline"}},
+    ],
+    "upstream.args": [["--use-tis", "--tis-clip", "2.5"]],
+    "env": [{"HCCL_BUFFSIZE": "300", "NOTE": ODD}],
+}
+SMALL = {"name": "job", "output_root": "/runs", "cluster": {"hardware": "a2"}, "reward": "math", **UPSTREAM}
+SMALL |= {"model": {"path": "/m/Qwen3-1.7B"}, "data": {"path": "/d.jsonl"}, "train": {"steps": 9}}
+
+
+@pytest.fixture(scope="module")
+def jobs():
+    """Seeded jobs that pass lint, until every value of CHOICES has been in one."""
+    found, generator = [], random.Random(8)
+    unseen = {(key, at) for key, values in CHOICES.items() for at in range(len(values))}
+    while unseen or len(found) < 60:
+        chosen = {
+            key: generator.randrange(len(values))
+            for key, values in CHOICES.items()
+            if generator.random() < 0.3
+        }
+        report = report_for({key: CHOICES[key][at] for key, at in chosen.items()}, SMALL)
+        if not report.has_errors and (len(found) < 60 or unseen & set(chosen.items())):
+            found.append(report.specs[0].job)
+            unseen -= set(chosen.items())
+    return found
+
+
+def flags_of(job):
+    return {flag: values for lines in flag_groups(job).values() for flag, *values in lines}
+
+
+def test_the_scripts_alone_give_the_spec_s_training_settings_back(jobs, tmp_path):
+    for number, job in enumerate(jobs):
+        folder = tmp_path / str(number) / job.name
+        for name, text in render(job).items():
+            if name.endswith(".sh"):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_text(text)
+        script = min(folder.glob("nodes/*/launch.sh")) if number % 2 else folder / "train.sh"
+        draft = import_script(script, job.cluster.hardware)
+        assert draft.grouped("unsupported") == {}
+        if job.cluster.slurm and draft.settings.pop("cluster.nodes", None):
+            draft.set("cluster.slurm", {"nodes": 2})
+        (folder / "back.yaml").write_text(draft.as_yaml())
+        back = load(folder / "back.yaml").job
+        assert training_settings(back) == training_settings(job)
+        assert (back.name, back.upstream, back.tracking) == (job.name, job.upstream, job.tracking)
+        assert bool(back.checkpoint) == bool(job.checkpoint)
+        if job.checkpoint:
+            assert (back.output, back.checkpoint.every) == (job.output, job.checkpoint.every)
+        assert back.env == (job.env if number % 2 else {})
+
+
+def test_every_emitted_flag_is_one_that_train_py_parses_and_that_the_spec_cannot_repeat(jobs):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    emitted = {flag.partition("=")[0] for job in jobs for flag in flags_of(job)}
+    engine = {flag.partition("vllm-")[2].replace("-", "_") for flag in emitted if "-vllm-" in flag}
+    assert engine <= set(AsyncEngineArgs.__dataclass_fields__)
+    own = {flag for flag in emitted if "-vllm-" not in flag}
+    assert len(own) > 100 and own <= known_flags()
+    replaceable = {"--reward-key", "--train-memory-margin-bytes", "--no-gradient-accumulation-fusion"}
+    assert own - set(derived_flags(True)) == {*replaceable, "--use-tis", "--tis-clip"}
+    assert {flag for flag in derived_flags(True) if "-vllm-" not in flag} <= known_flags()
+
+
+def test_every_key_is_honoured_or_refused():
+    """A new key of the spec must be put into one of these, which is the moment to decide."""
+    refused = {key for case in REFUSED for key in case[1]}
+    by_the_scripts = (
+        "version",
+        "name",
+        "output_root",
+        "runtime",
+        "upstream",
+        "restarts",
+        "stall_timeout",
+        "cluster",
+    )
+    by_the_scripts += ("container", "python_path", "secrets", "lint", "rollout.backend", "rollout.devices")
+    always = ("algorithm.name", "train.steps", "train.epochs", "train.offload.reference")
+    # Whole sections are chosen only as shorthands, so a new key of theirs is not covered by them.
+    covered = {*CHOICES, *refused, *by_the_scripts, *always, "model.path", "model.architecture"} - {
+        "model",
+        "train",
+    }
+    leaves = [path for path in all_keys() if not any(other[:-1] == path for other in all_keys())]
+    prefixes = ({".".join(path[:depth]) for depth in range(1, len(path) + 1)} for path in leaves)
+    assert [max(names, key=len) for names in prefixes if not names & covered] == []
+
+
+# fmt: off
+REFUSED = [
+    (CPU, {}, "upstream-setting cluster.hardware"),
+    (DENSE, {"train.backend": "fsdp", "train.parallel": {}}, "upstream-setting train.backend"),
+    (DENSE, {"reward": "last_number"}, "upstream-setting reward"),
+    (DENSE, {"model.dtype": "float32"}, "upstream-setting model.dtype"),
+    (DENSE, {"model.path": "Qwen/Qwen3-4B"}, "upstream-setting model.path"),
+    (DENSE, {"data.prompt_suffix": "Box it."}, "upstream-setting data.prompt_suffix"),
+    (DENSE, {"train.backend_args": {"a": 1}}, "upstream-setting train.backend_args"),
+    (DENSE, {"train.offload.parameters": True}, "upstream-setting train.offload.parameters"),
+    (DENSE, {"rollout.generate": "a.b", "rollout.generate_args": {"a": 1}}, "upstream-setting rollout.generate_args"),
+    (DENSE, {"rollout.engine_args": {"tokenizer_mode": "slow"}}, "upstream-setting rollout.engine_args.tokenizer_mode"),
+    (DENSE, {"tracking.swanlab": {}}, "upstream-setting tracking.swanlab"),
+    (DENSE, {"data.path": ["/a.jsonl", "/b.jsonl"]}, "upstream-data data.path"),
+    (DENSE, {"data.path": "/a.Jsonl"}, "upstream-data data.path"),
+    (DENSE, {"eval.data": {"a": {"path": "/a.jsonl", "reward": "dapo"}}}, "upstream-data eval.data.a.reward"),
+    (DENSE, {"eval.data": {"a": "/a.jsonl", "b": {"path": "/b.jsonl", "label_key": "l"}}}, "upstream-data eval.data.b"),
+    (DENSE, {"upstream.args": ["--use-tis", "--num-layers=2"]}, "upstream-flag upstream.args.1"),
+    (DENSE, {"upstream.args": ["--tis-clip 2"]}, "upstream-flag upstream.args.0"),
+    (DENSE, {"upstream.args": ["--vllm-block-size", "8"]}, "upstream-flag upstream.args.0"),
+    (DENSE, {"train.parallel": {}, "train.samples_per_update": 2}, "upstream-batch train.samples_per_update"),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(("base", "changes", "expected"), REFUSED, ids=[case[2] for case in REFUSED])
+def test_what_upstream_cannot_do_is_an_error_there_and_only_there(base, changes, expected):
+    errors = [found for found in findings_for(changes | UPSTREAM, base) if found.severity == "error"]
+    assert [f"{found.rule} {found.key}" for found in errors] == [expected]
+    assert not [found for found in findings_for(changes, base) if found.rule.startswith("upstream")]
+
+
+def test_a_flag_that_train_py_would_ignore_is_named():
+    (found,) = findings_for({"upstream.args": ["--use-tiss"], **UPSTREAM})
+    assert (found.severity, found.hint) == ("warning", "did you mean --use-tis?")
+
+
+@pytest.mark.parametrize("hardware", ["a2", "a3"])
+def test_the_image_is_the_pinned_published_one(hardware):
+    report = report_for({"cluster.hardware": hardware, **UPSTREAM})
+    assert report.specs[0].job.container.image == f"quay.io/ascend/vime:0.3.0-{hardware}-vllm0.22.1rc1"
+    assert report.findings == []
+
+
+def test_counts_are_given_in_train_py_s_units():
+    changes = {"cluster.devices_per_node": 6, "train.devices": 3, "train.parallel": {"context": 3}}
+    changes |= {
+        "rollout.devices_per_engine": 1,
+        "train.samples_per_update": 64,
+        "train.optimizer.warmup_steps": 5,
+    }
+    flags = flags_of(report_for(changes | UPSTREAM).specs[0].job)
+    assert (flags["--seq-length"], flags["--lr-warmup-iters"]) == (["4098"], ["20"])
+    assert (flags["--num-gpus-per-node"], flags["--actor-num-gpus-per-node"]) == (["6"], ["3"])
+
+
+def test_the_folder_needs_no_vime_and_is_clean(tmp_path):
+    changes = {"data.path": f"{ODD}.jsonl@[0:9]", "python_path": ["/hooks"], **UPSTREAM}
+    files = render(report_for(changes, MOE).specs[0].job)
+    Folder(tmp_path / "job", files).write()
+    scripts = sorted(tmp_path.rglob("*.sh"))
+    for tool in (["shellcheck"], ["shfmt", "-d"]):
+        subprocess.run([Path(sysconfig.get_path("scripts"), tool[0]), *tool[1:], *scripts], check=True)
+    for name in (name for name in files if name.endswith("docker.sh")):  # Ray may put the reader anywhere
+        assert (
+            "bind ro /hooks\n" in files[name] and ".jsonl'\n" in files[name] and "docker pull" in files[name]
+        )
+    python = Path(sysconfig.get_path("scripts"), "python")
+    command = [python, "-S", tmp_path / "job/supervise.py", "interface", "127.0.0.1"]
+    assert subprocess.run(command, env={}, cwd="/", check=True, capture_output=True).stdout == b"lo\n"
+    assert not list(tmp_path.rglob("__pycache__"))
+
+
+def test_rehearse_refuses_it(capsys):
+    spec = Path(__file__).parents[2] / "specs/qwen3-4b.yaml"
+    assert main(["rehearse", str(spec), "--set", "runtime=upstream"]) == 1
+    assert "--set runtime=bundled" in capsys.readouterr().err
