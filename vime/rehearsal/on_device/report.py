@@ -52,15 +52,17 @@ class Report:
     logs: dict[str, list[str]] = field(default_factory=dict)
 
     def fail(self, cause: str, folder: Path) -> None:
-        self.failure = cause
+        self.failure, said = cause, set(cause.splitlines())
         for path in sorted(folder.glob("runs/*/logs/*.log")):
             # Before the lines are cut, which could leave half of a secret.
             lines = self._without_secrets(path.read_text(errors="replace")).splitlines()
-            self.logs[path.name] = [line[:_LINE_LENGTH] for line in lines if line.strip()][-_LOG_LINES:]
+            ending = [line for line in lines if line.strip() and line not in said][-_LOG_LINES:]
+            self.logs[path.name] = [line[:_LINE_LENGTH] for line in ending]
+            said.update(ending)  # the head's log repeats the job's
 
     def results(self) -> str:
         checks = {check.name: str(check) for check in self.checks}
-        sections = {"What ran": self.ran, "Differences": checks, "Not known from this": self.unknown}
+        sections = {"What was launched": self.ran, "Differences": checks, "Not known from this": self.unknown}
         return "\n\n".join(_section(title, rows) for title, rows in sections.items() if rows)
 
     def render(self) -> str:
