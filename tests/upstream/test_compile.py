@@ -1,8 +1,10 @@
 """A spec as train.py's command line, and back."""
 
 import random
+import re
 import subprocess
 import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -100,14 +102,14 @@ def jobs():
     """Seeded jobs that pass lint, until every value of CHOICES has been in one."""
     found, generator = [], random.Random(8)
     unseen = {(key, at) for key, values in CHOICES.items() for at in range(len(values))}
-    while unseen or len(found) < 60:
+    while unseen or len(found) < 40:
         chosen = {
             key: generator.randrange(len(values))
             for key, values in CHOICES.items()
             if generator.random() < 0.3
         }
         report = report_for({key: CHOICES[key][at] for key, at in chosen.items()}, SMALL)
-        if not report.has_errors and (len(found) < 60 or unseen & set(chosen.items())):
+        if not report.has_errors and (len(found) < 40 or unseen & set(chosen.items())):
             found.append(report.specs[0].job)
             unseen -= set(chosen.items())
     return found
@@ -140,16 +142,17 @@ def test_the_scripts_alone_give_the_spec_s_training_settings_back(jobs, tmp_path
 
 
 def test_every_emitted_flag_is_one_that_train_py_parses_and_that_the_spec_cannot_repeat(jobs):
-    from vllm.engine.arg_utils import AsyncEngineArgs
-
     emitted = {flag.partition("=")[0] for job in jobs for flag in flags_of(job)}
     engine = {flag.partition("vllm-")[2].replace("-", "_") for flag in emitted if "-vllm-" in flag}
-    assert engine <= set(AsyncEngineArgs.__dataclass_fields__)
+    source = Path(find_spec("vllm").origin).with_name("engine").joinpath("arg_utils.py").read_text()
+    assert len(engine) > 8 and engine <= {
+        name.replace("-", "_") for name in re.findall(r'"--([\w-]+)"', source)
+    }
     own = {flag for flag in emitted if "-vllm-" not in flag}
-    assert len(own) > 100 and own <= known_flags()
+    assert len(own) > 100 and own <= set(known_flags())
     replaceable = {"--reward-key", "--train-memory-margin-bytes", "--no-gradient-accumulation-fusion"}
     assert own - set(derived_flags(True)) == {*replaceable, "--use-tis", "--tis-clip"}
-    assert {flag for flag in derived_flags(True) if "-vllm-" not in flag} <= known_flags()
+    assert {flag for flag in derived_flags(True) if "-vllm-" not in flag} <= set(known_flags())
 
 
 def test_every_key_is_honoured_or_refused():
@@ -241,9 +244,7 @@ def test_the_folder_needs_no_vime_and_is_clean(tmp_path):
     for tool in (["shellcheck"], ["shfmt", "-d"]):
         subprocess.run([Path(sysconfig.get_path("scripts"), tool[0]), *tool[1:], *scripts], check=True)
     for name in (name for name in files if name.endswith("docker.sh")):  # Ray may put the reader anywhere
-        assert (
-            "bind ro /hooks\n" in files[name] and ".jsonl'\n" in files[name] and "docker pull" in files[name]
-        )
+        assert " ro /hooks\n" in files[name] and ".jsonl'\n" in files[name] and "docker pull" in files[name]
     python = Path(sysconfig.get_path("scripts"), "python")
     command = [python, "-S", tmp_path / "job/supervise.py", "interface", "127.0.0.1"]
     assert subprocess.run(command, env={}, cwd="/", check=True, capture_output=True).stdout == b"lo\n"

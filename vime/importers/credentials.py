@@ -11,7 +11,10 @@ _NAME = re.compile(
 )
 _NOT_SECRET = re.compile(r"(?:\w*_)?(?:BOS|EOS|PAD|STOP|MAX|MIN|PER|NUM|DROP)_TOKEN", re.IGNORECASE)
 # As a name's value inside a longer text: JSON, a query string or a header.
-_INLINE = re.compile(r"""\b([\w-]{3,64})["']?\s?[:=]\s?["']?([^\s"'&,}]+)|Bearer +([^\s"']+)""", re.ASCII)
+_INLINE = re.compile(
+    r"""\b([\w-]{0,40}(?:key|token|secret|password|passwd))["']?\s?[:=]\s?["']?([^\s"'&,}]+)|Bearer +([^\s"']+)""",
+    re.ASCII | re.IGNORECASE,
+)
 _MAX_VALUES = 50
 
 

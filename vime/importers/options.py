@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from vime.importers.credentials import is_credential
 from vime.importers.draft import Draft, Fate
-from vime.spec.placeholders import has_placeholder, placeholder
+from vime.spec.placeholders import has_placeholder, is_placeholder, placeholder
 from vime.spec.tree import Bare
+from vime.spec.upstream import known_flags
 
 
 class Case(NamedTuple):
@@ -116,7 +117,8 @@ class Options:
                 self.refuse(name, "vime has no such setting, and cannot tell what it changes")
             elif case.fate != "unsupported":
                 self.draft.account(name, case.fate, case.reason)
-                self._refuse_extra(name, [word for word in words[1:] if has_placeholder(word)])
+                has_value = known_flags().get(name, not name.startswith("-"))
+                self._refuse_extra(name, list(filter(is_placeholder, words[has_value:])))
             elif len(words) == 1 and typed(words[0].lower()) in map(typed, case.harmless.split()):
                 self.draft.account(name, "derived", "vime always does what this value asks for")
             else:

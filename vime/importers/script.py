@@ -55,10 +55,10 @@ def import_script(
 def _name(path: Path, launch: Launch, is_compiled: bool) -> str:
     if not is_compiled:
         return job_name(re.sub(r"^run[-_]", "", path.stem))
-    save = flag_value(launch.arguments, "--save")
-    return job_name(
-        Path(save).parent.name if save else path.resolve().parents[2 * (path.name == "launch.sh")].name
-    )
+    if save := flag_value(launch.arguments, "--save"):
+        return job_name(Path(save).parent.name)
+    folder = path.resolve().parent
+    return job_name((folder.parent.parent if path.name == "launch.sh" else folder).name)
 
 
 def _note_assumptions(draft: Draft, trace: Trace) -> None:

@@ -53,7 +53,7 @@ def import_variables(draft: Draft, env: dict[str, str]) -> None:
             draft.account(name, case.fate, case.reason)
         elif not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or SHELL_NAMES.fullmatch(name):
             draft.account(name, "dropped", "it is the shell's own")
-        elif is_credential(name) or name.endswith("_KEY") or placeholder("a credential") in value:
+        elif is_credential(name) or _is_long_key(name, value) or placeholder("a credential") in value:
             add_secret(draft, name)
             draft.account(name, "mapped", "secrets")
         else:
@@ -61,6 +61,11 @@ def import_variables(draft: Draft, env: dict[str, str]) -> None:
             draft.account(name, "mapped", "env")
     if "reward.function" in draft.settings or "." in draft.settings.get("rollout.generate", ""):
         _import_python_path(draft, env.get("PYTHONPATH", ""))
+
+
+def _is_long_key(name: str, value: str) -> bool:
+    """A short one is more likely a column, as in PROMPT_KEY=question."""
+    return name.endswith("_KEY") and len(value) >= 16
 
 
 def add_secret(draft: Draft, name: str) -> None:

@@ -16,6 +16,10 @@ def placeholder(what: str) -> str:
     return f"{_OPENING}{re.sub('[<>]', '', what)[:200]}>"
 
 
+def is_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(text))
+
+
 def has_placeholder(value: object) -> bool:
     return _OPENING in str(value)
 

@@ -85,9 +85,10 @@ def derived_flags(has_shape: bool) -> Mapping[str, str]:
 
 
 @cache
-def known_flags() -> frozenset[str]:
+def known_flags() -> Mapping[str, bool]:
+    """Whether each takes a value."""
     lines = files("vime.spec").joinpath("upstream_flags.txt").read_text(encoding="utf-8").splitlines()
-    return frozenset(flag for line in lines if line.startswith("--") for flag in line.split())
+    return {flag.rstrip("="): "=" in flag for line in lines if line.startswith("--") for flag in line.split()}
 
 
 def flags_among(words: tuple[str, ...]) -> Iterator[tuple[int, str]]:

@@ -22,7 +22,7 @@ _SIMPLE = {
     *("declaration_command", "unset_command", "test_command"),
 }
 # What may follow a simple statement. Anything else means that tree-sitter has cut it short.
-_STATEMENT_END = re.compile(r"(?:[ \t]|\\[\n ])*(?:[\n;&|)`#]|\d*[<>])")
+_STATEMENT_END = re.compile(r"(?:[ \t]|\\\n)*(?:[\n;&|)`#]|\d*[<>])")
 _MAX_DEPTH = 60
 
 
@@ -249,8 +249,9 @@ class _Interpreter:
     def _for(self, node: Node) -> Status:
         name = self.source.text[node.children[1].start_byte : node.children[1].end_byte]
         values = list(self.scope.variables["@"].items)
-        if listed := node.children_by_field_name("value"):
-            words = self._scan(listed[0].start_byte, listed[-1].end_byte).words()
+        if node.children[2].type == "in":
+            last = [node.children[2], *node.children_by_field_name("value")][-1]
+            words = self._scan(node.children[2].end_byte, last.end_byte).words()
             values = [field for word in words for field in self.expand.fields(word.parts)]
 
         def visit(value: str) -> Status:

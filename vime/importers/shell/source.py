@@ -1,10 +1,11 @@
 """A script's text and its statements."""
 
 import os
+import re
 import stat
 import time
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 
 import tree_sitter_bash
@@ -14,6 +15,11 @@ from vime.importers.shell.values import ScriptError
 
 MAX_BYTES = 256 << 10
 _PARSE_SECONDS = 0.5
+# tree-sitter takes an escaped blank for a blank, and brackets in arithmetic for subshells. It is shown neither;
+# words are read from the text, and not from its copy.
+_OPERANDS = r"""[^()\n`'";\\]"""
+_ARITHMETIC = reduce(lambda inner, _: rf"(?:{_OPERANDS}|(?<!\$)\({inner}\))*+", range(6), f"{_OPERANDS}*+")
+_MISREAD = re.compile(rf"\\.|\$?\(\({_ARITHMETIC}\)\)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +31,8 @@ class Source:
     @classmethod
     def parse(cls, name: str, text: str) -> "Source":
         # The empty lines end a last command that has a backslash after it.
-        raw = f"{text}\n\n".encode("latin-1")
+        text += "\n\n"
+        raw = _MISREAD.sub(_masked, text).encode("latin-1")
         deadline = time.process_time() + _PARSE_SECONDS
 
         def read(offset: int, _: Point) -> bytes:
@@ -35,11 +42,18 @@ class Source:
         root = Parser(_bash()).parse(read).root_node
         if time.process_time() >= deadline:
             raise ScriptError(f"{name} is too tangled to parse; check it with `bash -n`")
-        return cls(name, raw.decode("latin-1"), root)
+        return cls(name, text, root)
 
     def place(self, offset: int) -> str:
         line = self.text.count("\n", 0, offset) + 1
         return f"{self.name}:{line}"
+
+
+def _masked(match: re.Match[str]) -> str:
+    text = match[0]
+    if text.startswith("(("):
+        return f"(({'_' * (len(text) - 4)}))"
+    return "_" * len(text) if text[0] == "$" or text[1] in " \t" else text
 
 
 def read_script(path: Path) -> str:

@@ -74,10 +74,10 @@ def _either(name: str, ours: Variable, theirs: Variable) -> Variable:
 
 
 class Budget:
-    """Bounds the work, so that no script takes more than a moment. Real ones use a few per cent of it."""
+    """Bounds the work, so that no script takes more than a moment. Real ones use under a fifth of it."""
 
     def __init__(self) -> None:
-        self.left = 150_000
+        self.left = 60_000
 
     def spend(self, steps: int = 1, characters: int = 0) -> None:
         self.left -= steps + characters // 32
