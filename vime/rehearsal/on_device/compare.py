@@ -11,11 +11,9 @@ from vime.rehearsal.on_device.report import Check
 from vime.spec.models import Job
 
 LOG_PROBS = 0.03
-LOG_PROBS_AFTER_UPDATE = 0.1  # the update makes the logits, and so their rounding, several times larger
 LOSS_TERMS = 0.01
 GRADIENT_NORM = 0.05
 CHANGE = 0.1
-ONE_TENSOR = 0.15
 
 Weights = dict[str, Tensor]
 
@@ -46,7 +44,7 @@ def compare(job: Job, drawn: list[Drawn], metrics: dict[str, Any], trained: Any)
             both("grad_norm"),
         ),
         *_compare_changes(job, start, model, _weights(trained)),
-        Check("weight sync", after, LOG_PROBS_AFTER_UPDATE, f"{stale:.2g} from the starting weights"),
+        Check("weight sync", after, LOG_PROBS, f"{stale:.2g} from the starting weights"),
     ]
 
 
@@ -70,7 +68,7 @@ def _compare_changes(job: Job, start: Weights, model: Any, trained: Weights) -> 
     return [
         Check("update's direction", 1 - cosine, CHANGE, f"cosine {cosine:.4f}"),
         Check("update's size", abs(size - 1), CHANGE, f"{size:.4f} of the CPU's"),
-        Check("worst tensor's update", abs(gains[worst] - 1), ONE_TENSOR, worst),
+        Check("worst tensor's update", abs(gains[worst] - 1), CHANGE, worst),
     ]
 
 

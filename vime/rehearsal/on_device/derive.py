@@ -21,8 +21,8 @@ from vime.spec.rules.settings import argument_name
 
 _PROMPT_LENGTHS = (9, 30, 61, 120)  # the last one's responses reach a second block of vLLM's cache
 _SAMPLES_PER_PROMPT, _RESPONSE_TOKENS, _CONTEXT_TOKENS = 4, 32, 256
-_HEAD_DIM = 128  # as in the real models; an NPU's attention kernels take few others
-_WIDTH, _WIDTH_FOR_DISPATCH = 512, 1024  # the kernel that sends tokens to other devices' experts needs more
+_HEAD_DIM = 128  # as in the real models, so that an NPU picks the same kernels
+_WIDTH, _WIDTH_FOR_DISPATCH = 512, 1024  # an A3 sends no narrower token to another device's experts
 _CACHE_BLOCKS = 256  # or two layers would share the memory meant for dozens
 _REAL_MODELS_ENGINE_ARGS = {
     "speculative_config",
