@@ -1,4 +1,4 @@
-"""Keys that lint and compile accept, but that this runtime does not have yet. It refuses them."""
+"""Jobs that lint and compile accept, but that this runtime cannot start here. It refuses them."""
 
 from vime.runtime.errors import JobError
 from vime.runtime.tracking import require_trackers
@@ -6,9 +6,6 @@ from vime.spec.models import Job
 
 
 def require_support(job: Job) -> None:
-    unsupported = {
-        "runtime: upstream": job.runtime == "upstream",
-    }
-    if refused := [name for name, is_used in unsupported.items() if is_used]:
-        raise JobError(f"this version's runtime does not have {', '.join(refused)}; take it out of the spec")
+    if job.runtime == "upstream":
+        raise JobError("this job is for upstream's train.py; start it with its own launch.sh or docker.sh")
     require_trackers(job)
