@@ -197,12 +197,12 @@ def test_stop_saves_and_the_next_start_repeats_the_unbroken_run(workspace, unbro
 
 @pytest.mark.slow
 def test_a_failed_evaluation_loses_neither_the_checkpoint_before_it_nor_its_line(workspace, unbroken):
-    job = workspace({"train.steps": 6, "checkpoint.every": 2, "eval.every": 2})
+    job = workspace({"train.steps": 6, "checkpoint.every": 2})
     judged = {
         "path": str(job.inputs / "rows.jsonl"),
         "reward": {"function": "hooks.fail_once_a_checkpoint_exists"},
     }
-    job.compile({"eval.data.sums": judged})
+    job.compile({"eval.data.sums": judged, "eval.every": 2})
     (job.folder / "raise-in-eval").touch()
     assert job.start().wait() == 1
     assert [line["step"] for line in job.metrics] == [0, 1]

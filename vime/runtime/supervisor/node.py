@@ -30,6 +30,7 @@ from .processes import describe_exit, end_descendants, log_tail, spawn
 from .verdict import Verdict, crash, failure
 
 POLL_SECONDS = 0.05
+_RAY_TRIES = 3
 _FIRST_RAY_WITH_TOKENS = (2, 52)
 
 
@@ -111,16 +112,28 @@ class Node:
             self.say(f"warning: this Ray has no authentication; {risk}")
 
     def start_ray(self, watch: Callable[[], None]) -> None:
+        """Ray gives its own agents a fixed 15 s to start, which a cold or busy host can miss."""
+        for tries_left in reversed(range(_RAY_TRIES)):
+            ray = self._try_ray(watch)
+            if ray.poll() is None or not tries_left:
+                break
+            self.say(f"Ray on {self.plan.node} {describe_exit(ray.returncode)} while starting; trying again")
+            self.clear()
+        self.ray = ray
+        self.wait(lambda: ray.poll() is None, watch)  # if it is dead, until `watch` has the verdict
+
+    def _try_ray(self, watch: Callable[[], None]) -> subprocess.Popen[bytes]:
+        """Returns when it is up, or has ended."""
         with open(self.log, "ab") as log, open(self.log, "rb") as reader:
             reader.seek(0, os.SEEK_END)
-            self.ray = self._spawn_ray(log)
-            printed = bytearray()
+            ray, printed = self._spawn_ray(log), bytearray()
 
-            def is_up() -> bool:
+            def is_settled() -> bool:
                 printed.extend(reader.read())
-                return b"Ray runtime started" in printed
+                return b"Ray runtime started" in printed or ray.poll() is not None
 
-            self.wait(is_up, watch)
+            self.wait(is_settled, watch)
+        return ray
 
     def _spawn_ray(self, log: IO[bytes]) -> subprocess.Popen[bytes]:
         # Without this file in its home, Ray asks the metadata addresses of three clouds where it is.
@@ -154,7 +167,8 @@ class Node:
         if verdict and verdict.is_crash and self.logs:
             with contextlib.suppress(OSError):
                 target = self.log.with_name(f"{self.plan.node}-ray")
-                shutil.copytree(self.scratch / "ray/session_latest/logs", target, dirs_exist_ok=True)
+                for logs in self.scratch.glob("ray/session_2*/logs"):
+                    shutil.copytree(logs, target, dirs_exist_ok=True)
         for folder in (self.scratch / "ray", self.round_folder):
             shutil.rmtree(folder, ignore_errors=True)
         self.round_folder.mkdir(exist_ok=True)
