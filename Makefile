@@ -1,3 +1,4 @@
+SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= requirements/constraints.txt
@@ -5,7 +6,7 @@ PIP = $(VENV)/bin/python -m pip install --quiet -c $(CONSTRAINTS)
 SCRIPTS = .ci/run $(wildcard docker/*.sh tools/*.sh)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo env test test-quick test-slow test-image-versions check generate
+.PHONY: demo env test test-quick test-slow test-image-versions coverage check generate
 
 demo: $(VENV)/.runtime ## Train specs/addition.yaml on this machine's CPU
 	vime compile specs/addition.yaml
@@ -28,6 +29,10 @@ test-image-versions: ## Whole jobs and parity on the Ascend image's Python, torc
 		python=3.12 pytorch-cpu=2.10 pip
 	$(MAKE) env VENV=.venv-image CONSTRAINTS=requirements/image-versions.txt
 	.venv-image/bin/pytest -m 'not slow' tests/jobs tests/runtime/test_fsdp_parity.py tests/runtime/megatron
+
+coverage: env ## The statements that no process of `make test` runs
+	PYTHONPATH=$(CURDIR)/tools/coverage pytest -m 'not slow'
+	python tools/coverage/sitecustomize.py
 
 check: env
 	ruff check

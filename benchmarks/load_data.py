@@ -22,9 +22,7 @@ def main(model: str, num_rows: str = "1000000") -> None:
         with open(path := Path(folder, "rows.jsonl"), "w") as file:
             for n in range(int(num_rows)):
                 question = f"A shop sells {n} pens a day. How many does it sell in a week? Box the answer."
-                print(
-                    json.dumps({"prompt": [{"role": "user", "content": question}], "label": 7 * n}), file=file
-                )
+                print(json.dumps({"prompt": [{"role": "user", "content": question}], "label": 7 * n}), file=file)
         before, start = peak_mib(), time.process_time()
         data = Dataset(Data(path=str(path), max_prompt_tokens=1024), tokenizer, reward="math")
         print(

@@ -77,17 +77,13 @@ class Hccl:
         return uuid.uuid4().hex
 
     def hcclCommInitRank(self, world_size, unique_id, rank):
-        return dist.ProcessGroupGloo(
-            dist.FileStore(f"{self.folder}/{unique_id}", world_size), rank, world_size
-        )
+        return dist.ProcessGroupGloo(dist.FileStore(f"{self.folder}/{unique_id}", world_size), rank, world_size)
 
     def hcclAllReduce(self, *arguments):
         """Only its warm-up reduces."""
 
     def hcclBroadcast(self, buffer, count, data_type, root, group, stream):
-        kinds = pkgutil.resolve_name(
-            "vllm_ascend.distributed.device_communicators.pyhccl_wrapper:hcclDataTypeEnum"
-        )
+        kinds = pkgutil.resolve_name("vllm_ascend.distributed.device_communicators.pyhccl_wrapper:hcclDataTypeEnum")
         size = count * {kinds.hcclFloat32: 4, kinds.hcclBfloat16: 2}[data_type]
         memory = (ctypes.c_char * size).from_address(buffer.value)
         group.broadcast(torch.frombuffer(memory, dtype=torch.uint8), root).wait()
@@ -206,9 +202,7 @@ class Process:
             method, keywords = pipe.recv()
             try:
                 held = held or make(*arguments)
-                result = (
-                    getattr(held, method)(**keywords) if isinstance(method, str) else method(held, **keywords)
-                )
+                result = getattr(held, method)(**keywords) if isinstance(method, str) else method(held, **keywords)
                 pipe.send((True, result))
             except Exception:
                 pipe.send((False, traceback.format_exc()))
@@ -229,9 +223,7 @@ def call_all(processes, method, **keywords):
 
 def bind(compiled, index):
     # The communicator would make "npu:0" of an index, and takes a device as it is.
-    torch.accelerator.current_device_index = lambda: (
-        index if compiled.job.is_colocated else torch.device("cpu")
-    )
+    torch.accelerator.current_device_index = lambda: index if compiled.job.is_colocated else torch.device("cpu")
 
 
 def start_worker(compiled, engine, rank):
@@ -288,9 +280,7 @@ def transfer(placement, folder, misspelt=None):
     ports = layout.ports.model_copy(update={"weight_sync": free_port()})
     compiled = compiled.model_copy(update={"layout": layout.model_copy(update={"ports": ports})})
     ranks = [Process(start_rank, compiled, rank) for rank in range(len(layout.trainer))]
-    engines = [
-        [Process(start_worker, compiled, engine, rank) for rank in (0, 1)] for engine in layout.engines
-    ]
+    engines = [[Process(start_worker, compiled, engine, rank) for rank in (0, 1)] for engine in layout.engines]
     servers = [HTTPServer(("127.0.0.1", 0), Routes) for _ in engines]
     for server, workers in zip(servers, engines, strict=True):
         server.workers = workers

@@ -89,9 +89,7 @@ def layer_modules(rank):
         ("qwen3_moe", 2, {"tensor": 2, "expert_tensor": 2}, {}),
     ],
 )
-def test_a_step_equals_the_plain_one_and_a_checkpoint_loads(
-    tmp_path, model_type, num_ranks, parallel, changes
-):
+def test_a_step_equals_the_plain_one_and_a_checkpoint_loads(tmp_path, model_type, num_ranks, parallel, changes):
     compiled = megatron_job(make_model(tmp_path / "model", model_type), num_ranks, changes, **parallel)
     with ForkedRanks(compiled, use_mindspeed) as ranks:
         assert any(name.startswith("mindspeed.te.") for name in ranks.call(layer_modules)[0])

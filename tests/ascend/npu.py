@@ -20,9 +20,7 @@ def npu_fusion_attention(
     assert atten_mask.shape == (2048, 2048)
     key, value = (part.repeat_interleave(head_num // key.size(1), dim=1) for part in (key, value))
     outputs = []
-    for (q0, q1), (k0, k1) in zip(
-        pairwise([0, *actual_seq_qlen]), pairwise([0, *actual_seq_kvlen]), strict=True
-    ):
+    for (q0, q1), (k0, k1) in zip(pairwise([0, *actual_seq_qlen]), pairwise([0, *actual_seq_kvlen]), strict=True):
         first_row = {2: 0, 3: (k1 - k0) - (q1 - q0)}[sparse_mode]  # from the top left, or the bottom right
         scores = torch.einsum("qhd,khd->hqk", query[q0:q1], key[k0:k1]) * scale
         scores = scores.masked_fill(atten_mask[first_row : first_row + q1 - q0, : k1 - k0], -torch.inf)

@@ -22,9 +22,7 @@ def build(folder, *words):
     docker.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\ncat >context.tar\n')
     docker.chmod(0o755)
     env = {"PATH": f"{folder}:{os.environ['PATH']}"} | MIRROR
-    return subprocess.run(
-        [ROOT / "docker/build.sh", *words], cwd=folder, env=env, capture_output=True, text=True
-    )
+    return subprocess.run([ROOT / "docker/build.sh", *words], cwd=folder, env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("kind", ["a2", "a3", "cpu"])
@@ -41,9 +39,7 @@ def test_one_command_builds_the_image_that_a_job_asks_for(tmp_path, kind):
     assert ("BASE_SUFFIX=-a3" in words) == (kind == "a3")
     with tarfile.open(tmp_path / "context.tar") as context:
         dockerfile = context.extractfile(words[words.index("--file") + 1]).read().decode()
-        copied = [
-            name for names in re.findall(r"^COPY (.*) \S+$", dockerfile, re.M) for name in names.split()
-        ]
+        copied = [name for names in re.findall(r"^COPY (.*) \S+$", dockerfile, re.M) for name in names.split()]
         assert {"vime", *copied, *re.findall(r"requirements/\S+", dockerfile)} <= set(context.getnames())
 
 

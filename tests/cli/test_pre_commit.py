@@ -27,9 +27,7 @@ def test_the_hooks_pass_a_compiled_spec_and_stop_a_broken_or_stale_one(tmp_path)
     assert run("pre-commit", "validate-manifest", MANIFEST).returncode == 0
     # With this checkout's vime, since pre-commit's own environment for it would need the network.
     hooks = [hook | {"language": "system"} for hook in yaml.safe_load(MANIFEST.read_text())]
-    (tmp_path / ".pre-commit-config.yaml").write_text(
-        yaml.dump({"repos": [{"repo": "local", "hooks": hooks}]})
-    )
+    (tmp_path / ".pre-commit-config.yaml").write_text(yaml.dump({"repos": [{"repo": "local", "hooks": hooks}]}))
     (tmp_path / "specs/bases").mkdir(parents=True)
     (tmp_path / "specs/bases/fragment.yaml").write_text("seed: 1\n")
     spec = tmp_path / "specs/job.yaml"

@@ -47,8 +47,7 @@ def test_text_quotes_the_line_with_a_caret_and_hides_credentials(vime):
     code, text = vime("lint", save(BROKEN))
     assert code == 1
     assert text.splitlines()[:4] == [
-        "error[trainer-devices]: tensor 3 x context 1 x pipeline 1 = 3 "
-        "does not divide the trainer's 4 devices",
+        "error[trainer-devices]: tensor 3 x context 1 x pipeline 1 = 3 does not divide the trainer's 4 devices",
         "  --> job.yaml:23:22",
         "23 |   parallel: {tensor: 3}",
         "   |                      ^",
@@ -112,9 +111,7 @@ def test_show_says_where_each_value_came_from_and_loads_as_the_same_job(vime):
 def test_plan_draws_the_devices_and_gives_the_arithmetic(vime):
     code, text = vime("plan", save(STARTERS["multi-node"]), "--set", "train.samples_per_update=64")
     assert code == 0
-    assert (
-        "npu-01 192.0.2.1   T0  T1  T2  T3  T4  T5  T6  T7\n  npu-02 192.0.2.2   E0  E0  E0  E0  E1" in text
-    )
+    assert "npu-01 192.0.2.1   T0  T1  T2  T3  T4  T5  T6  T7\n  npu-02 192.0.2.2   E0  E0  E0  E0  E1" in text
     assert "32 prompts x 8 = 256 samples, in 4 updates of 64" in text
     assert "train    [#############.................] 26.4 of 61.0" in text
     planned = json.loads(vime("plan", "job.yaml", "--format", "json", "--set", "placement=colocated")[1])
@@ -122,9 +119,7 @@ def test_plan_draws_the_devices_and_gives_the_arithmetic(vime):
     assert [phase["phase"] for phase in planned["memory"]] == ["train", "generate", "sync", "host"]
 
 
-@pytest.mark.parametrize(
-    "change", ["model.path=Qwen/Qwen3-32B", "train.parallel.tensor=3", "train.devices=9"]
-)
+@pytest.mark.parametrize("change", ["model.path=Qwen/Qwen3-32B", "train.parallel.tensor=3", "train.devices=9"])
 def test_suggested_flags_mend_a_job_that_does_not_fit_or_divide(vime, change):
     words = (save(STARTERS["ascend"]), "--set", change)
     code, text = vime("plan", *words, "--suggest")

@@ -97,9 +97,7 @@ def test_the_runtime_env_has_nothing_of_one_node_and_nothing_that_ray_would_expa
 
 
 def test_job_json_reads_back_as_the_job(tmp_path):
-    job = make_job(
-        ASCEND | {"eval.data.x": "/e.jsonl", "data.prompt_suffix": AWKWARD, "cluster.host_memory": "1t"}
-    )
+    job = make_job(ASCEND | {"eval.data.x": "/e.jsonl", "data.prompt_suffix": AWKWARD, "cluster.host_memory": "1t"})
     (tmp_path / "job.json").write_text(render(job)["job.json"])
     assert JobFile.read(tmp_path / "job.json").job.model_dump() == job.model_dump()
 
@@ -110,8 +108,7 @@ def test_job_json_reads_back_as_the_job(tmp_path):
         {},
         ASCEND,
         ASCEND | {"container": False, "cluster.cann_path": f"/{AWKWARD}"},
-        ASCEND
-        | {"output_root": f"/{AWKWARD}", "env.X": AWKWARD, "container": {"args": [AWKWARD], "user": "1:1"}},
+        ASCEND | {"output_root": f"/{AWKWARD}", "env.X": AWKWARD, "container": {"args": [AWKWARD], "user": "1:1"}},
         {
             "cluster": {"hardware": "a2", "slurm": {"nodes": 2, "options": {"comment": "a b"}}},
             "output_root": "/r",
@@ -138,8 +135,6 @@ def test_any_text_comes_out_of_bash_as_it_went_in(locale):
     assert printed.decode().split("\0")[:-1] == texts
 
 
-@pytest.mark.parametrize(
-    ("text", "span"), [("a", "`a`"), ("a``b", "``` a``b ```"), ("a\n# b", '`"a\\n# b"`')]
-)
+@pytest.mark.parametrize(("text", "span"), [("a", "`a`"), ("a``b", "``` a``b ```"), ("a\n# b", '`"a\\n# b"`')])
 def test_text_cannot_leave_its_code_span(text, span):
     assert code(text) == span

@@ -153,9 +153,7 @@ def test_a_model_in_a_hugging_face_cache_can_be_read(job, folder, way):
     path = {"its own path": snapshot, "a link": folder / "linked", "a mount": "/models/m/0a"}[way]
     tiny = job(f"cd {path} && cat a b c", {"model.path": path})
     if way == "a mount":
-        tiny.compile(
-            {"container.mounts": [*tiny.keys["container"]["mounts"], f"{snapshot.parent}:/models/m"]}
-        )
+        tiny.compile({"container.mounts": [*tiny.keys["container"]["mounts"], f"{snapshot.parent}:/models/m"]})
     assert tiny.start().assert_succeeds().text == "weights\n" * 3
 
 
@@ -209,8 +207,6 @@ def test_an_ascend_jobs_flags(job, engine, folder, is_privileged):
 
 
 def test_a_missing_device_is_named(job):
-    script = job(
-        "", {"cluster": {"hardware": "a2", "devices_per_node": 6}, "container.privileged": False}
-    ).start()
+    script = job("", {"cluster": {"hardware": "a2", "devices_per_node": 6}, "container.privileged": False}).start()
     assert script.wait() == 1
     assert script.text == "error: /dev/davinci5 is missing on this host; is Ascend's driver loaded?\n"

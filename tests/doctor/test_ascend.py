@@ -23,29 +23,21 @@ def table(name="910B3", cards=range(8), driver="25.3.rc1", total=65536, health=N
     """`health` and `used` are by (card, chip), and a process is (card, chip, id)."""
     is_a3 = name == "Ascend910"
     text = f"{THIN_RULE}| npu-smi {driver:<25}Version: {driver:<53}|\n{BARS}"
-    text += (
-        "| NPU   Name                | Health        | Power(W)    Temp(C)           Hugepages-Usage(page)|\n"
-    )
+    text += "| NPU   Name                | Health        | Power(W)    Temp(C)           Hugepages-Usage(page)|\n"
     text += f"| Chip  {'Phy-ID' * is_a3:<20}| Bus-Id        | AICore(%)   Memory-Usage(MB)  HBM-Usage(MB)        |\n"
     for card in cards:
         for chip in range(1 + is_a3):
             state, mib = (health or {}).get((card, chip), "OK"), (used or {}).get((card, chip), 3379)
             power, physical = "-" if chip else "97.5", 2 * card + chip if is_a3 else ""
             text += THIN_RULE if chip else RULE
-            text += (
-                f"| {card:<6}{name:<20}| {state:<14}| {power:<12}41                0    / 0             |\n"
-            )
+            text += f"| {card:<6}{name:<20}| {state:<14}| {power:<12}41                0    / 0             |\n"
             text += f"| {chip:<6}{physical:<20}| 0000:C{card:X}:00.0  | 0           0    / 0          "
             text += f"{mib:<5}/ {total:<14}|\n"
     text += RULE + BARS
-    text += (
-        "| NPU     Chip              | Process id    | Process name             | Process memory(MB)      |\n"
-    )
+    text += "| NPU     Chip              | Process id    | Process name             | Process memory(MB)      |\n"
     for card in cards:
         rows = [
-            f"| {c:<8}{chip:<18}| {pid:<14}| {'python3':<25}| {112:<24}|\n"
-            for c, chip, pid in processes
-            if c == card
+            f"| {c:<8}{chip:<18}| {pid:<14}| {'python3':<25}| {112:<24}|\n" for c, chip, pid in processes if c == card
         ]
         text += RULE + ("".join(rows) or f"| No running processes found in NPU {card:<61}|\n")
     return text + RULE

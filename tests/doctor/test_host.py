@@ -28,9 +28,7 @@ def test_the_address_and_the_interface(node, monkeypatch):
     assert node.check("address", one_node(interface="lo")) == ""
     said = node.check("address", one_node(address="203.0.113.1"))
     assert re.fullmatch("error: this host does not have the address 203.0.113.1, only .*127.0.0.1.*", said)
-    assert re.fullmatch(
-        "error: .*no interface eth99.* to lo", node.check("address", one_node(interface="eth99"))
-    )
+    assert re.fullmatch("error: .*no interface eth99.* to lo", node.check("address", one_node(interface="eth99")))
     monkeypatch.setattr(network, "interfaces_by_address", lambda: {"127.0.0.1": "eth7"})
     assert node.check("address", one_node(interface="lo")).startswith("warning: 127.0.0.1 belongs to eth7")
 
@@ -102,9 +100,7 @@ def test_packages(node, monkeypatch):
 def test_a_tracker_needs_its_package(node, monkeypatch):
     assert node.check("packages", {"tracking.tensorboard": {}}) == ""
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
-    assert "error: tracking.tensorboard needs tensorboardX" in node.check(
-        "packages", {"tracking.tensorboard": {}}
-    )
+    assert "error: tracking.tensorboard needs tensorboardX" in node.check("packages", {"tracking.tensorboard": {}})
 
 
 def test_another_vimes_compilation_is_a_warning(node):
@@ -116,9 +112,7 @@ def test_another_vimes_compilation_is_a_warning(node):
 @pytest.fixture
 def free_space(monkeypatch):
     def set_to(gib):
-        monkeypatch.setattr(
-            shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 50, free=int(gib * 2**30))
-        )
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 50, free=int(gib * 2**30)))
 
     return set_to
 
@@ -167,8 +161,6 @@ def test_checkpoints_that_are_there_need_no_more_room(node, free_space):
 
 def test_an_output_that_cannot_be_written(node, monkeypatch):
     assert node.check("output") == ""
-    assert re.fullmatch(
-        "error: .*rows.jsonl is no folder.*", node.check("output", {"output_root": node.data})
-    )
+    assert re.fullmatch("error: .*rows.jsonl is no folder.*", node.check("output", {"output_root": node.data}))
     monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
     assert node.check("output").startswith(f"error: this user cannot write to {node.folder};")

@@ -22,9 +22,7 @@ class Imported(NamedTuple):
 
     @property
     def unsupported(self):
-        return " ".join(
-            self.spec.partition("NOT IMPORTED")[2].partition("\n#\n")[0].partition("\nname:")[0].split()
-        )
+        return " ".join(self.spec.partition("NOT IMPORTED")[2].partition("\n#\n")[0].partition("\nname:")[0].split())
 
 
 @pytest.fixture

@@ -51,9 +51,7 @@ python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \
   actor_rollout_ref.ref.fsdp_config.param_offload=True actor_rollout_ref.rollout.n=5 \
   actor_rollout_ref.rollout.gpu_memory_utilization=0.6 trainer.logger=['console','wandb'] \
   trainer.test_freq=5 trainer.save_freq=5 trainer.total_epochs=15 """
-SHAPE = (
-    "--num-layers 36 --hidden-size 2560 --ffn-hidden-size 9728 --num-attention-heads 32 --vocab-size 151936 "
-)
+SHAPE = "--num-layers 36 --hidden-size 2560 --ffn-hidden-size 9728 --num-attention-heads 32 --vocab-size 151936 "
 SHAPE += "--group-query-attention --num-query-groups 8 --kv-channels 128 --qk-layernorm --swiglu "
 
 
@@ -140,9 +138,7 @@ UNSUPPORTED = [
 # fmt: on
 
 
-@pytest.mark.parametrize(
-    ("script", "expected"), SETTINGS, ids=lambda case: " ".join(case) * isinstance(case, dict)
-)
+@pytest.mark.parametrize(("script", "expected"), SETTINGS, ids=lambda case: " ".join(case) * isinstance(case, dict))
 def test_a_setting_keeps_its_meaning(vime_import, script, expected):
     imported = vime_import(script)
     job = imported.job()
@@ -202,9 +198,7 @@ def test_a_credential_becomes_a_name_and_is_never_printed(vime_import):
 
 
 def test_upstream_is_passed_the_flags_that_vime_has_no_key_for(vime_import):
-    imported = vime_import(
-        SMALL + "--use-tis --tis-clip 2 --balance-data --sglang-dp-size 2", "--runtime", "upstream"
-    )
+    imported = vime_import(SMALL + "--use-tis --tis-clip 2 --balance-data --sglang-dp-size 2", "--runtime", "upstream")
     assert imported.exit_code == 0, imported.report
     assert imported.job().upstream.args == ("--use-tis", "--tis-clip", "2")
 
@@ -258,9 +252,7 @@ def test_mistakes_are_refused_with_their_cause(vime_import, tmp_path):
 
 
 def test_odd_values_give_a_spec_that_lint_can_explain(tmp_path):
-    scripts = [script for script, _ in SETTINGS] + [
-        SMALL.replace("--colocate", "--rollout-num-gpus 8") + SHAPE
-    ]
+    scripts = [script for script, _ in SETTINGS] + [SMALL.replace("--colocate", "--rollout-num-gpus 8") + SHAPE]
     values = [
         "0",
         "-1",

@@ -132,9 +132,7 @@ def test_it_agrees_with_bash_on_generated_scripts(tmp_path, seeds=range(200)):
     driver = r"""show() { for word; do printf '%s\0' "$word"; done; printf '\1'; }
     for ((number = 0; number < $1; number++)); do (source "./$number.sh"); printf '\2'; done"""
     command = ["bash", "--norc", "-c", driver, "bash", str(len(scripts))]
-    printed = subprocess.run(
-        command, cwd=tmp_path, env={"PATH": "/usr/bin:/bin"}, capture_output=True, check=True
-    )
+    printed = subprocess.run(command, cwd=tmp_path, env={"PATH": "/usr/bin:/bin"}, capture_output=True, check=True)
     assert printed.stderr == b""
     refused = []
     for script, output in zip(scripts, printed.stdout.decode(errors="replace").split("\2"), strict=False):
@@ -175,9 +173,7 @@ def test_a_file_is_sourced_from_beside_the_script(tmp_path):
     (tmp_path / "models").mkdir()
     (tmp_path / "models/a.sh").write_text('BASE=7 source "$(dirname -- "${BASH_SOURCE[0]}")/b.sh"')
     (tmp_path / "models/b.sh").write_text("ARGS=(--base ${BASE:-1})")
-    script = (
-        'HERE="$(cd -- "$(dirname -- "$0")" &>/dev/null && pwd)"\nsource "$HERE/models/a.sh"\nshow ${ARGS[@]}'
-    )
+    script = 'HERE="$(cd -- "$(dirname -- "$0")" &>/dev/null && pwd)"\nsource "$HERE/models/a.sh"\nshow ${ARGS[@]}'
     assert follow(tmp_path / "job.sh", script).calls[-1].words == ("show", "--base", "7")
 
 
@@ -198,9 +194,7 @@ HOSTILE = {
     "replacement": "a=xxxxxxxx\n" + "a=${a//x/$a}\n" * 9,
     "pattern": f"a={'a' * 4000}; echo ${{a//{'*a' * 200}b/c}}",
     "power": "echo $((9 ** 9 ** 9 ** 9)) $((1 << 99999999999)); a=a; echo $((a))",
-    "branches": "f0() { :; }\n"
-    + "".join(f"f{n + 1}() {{ p && f{n} || f{n}; }}\n" for n in range(12))
-    + "f12",
+    "branches": "f0() { :; }\n" + "".join(f"f{n + 1}() {{ p && f{n} || f{n}; }}\n" for n in range(12)) + "f12",
     "nesting": "echo " + "$(echo " * 3000 + ")" * 3000,
     "defaults": "echo " + "${a:-" * 5000 + "}" * 5000,
     "unclosed": "echo " + '"$( ${ [[ (( ' * 15000,

@@ -85,9 +85,7 @@ def test_memory_open_files_and_step_time_stay_flat_over_300_steps(workspace):
         hold.unlink()
     script.assert_succeeds()
     (early_memory, early_files), (late_memory, late_files) = usage
-    early, late = (
-        statistics.median(m["step_seconds"] for m in job.metrics[at : at + 100]) for at in (10, 195)
-    )
+    early, late = (statistics.median(m["step_seconds"] for m in job.metrics[at : at + 100]) for at in (10, 195))
     print(f"pages and files: {usage}; seconds a step: {early}, {late}")
     assert late_memory < 1.05 * early_memory
     assert late_files <= early_files + 16  # as many connections as a step has samples may be open

@@ -115,9 +115,7 @@ def test_awkward_text_arrives_unchanged_and_nothing_in_it_runs(unbroken):
 
 def test_a_secret_is_in_no_file_and_on_no_command_line(unbroken):
     files = [path for path in unbroken.job.folder.rglob("*") if path.is_file()]
-    assert [path.name for path in files if unbroken.secret.encode() in path.read_bytes()] == [
-        "environment.json"
-    ]
+    assert [path.name for path in files if unbroken.secret.encode() in path.read_bytes()] == ["environment.json"]
 
 
 def test_a_finished_job_says_so_and_touches_nothing(unbroken):
@@ -140,9 +138,7 @@ def test_a_reward_that_raises_fails_the_job_with_the_function_and_the_row(worksp
     (job.folder / "raise").touch()
     script = job.start()
     assert script.wait() == 1
-    assert re.search(
-        r"hooks\.score failed on .*rows\.jsonl, \w+ 18: ValueError: no sevens", script.last_lines
-    )
+    assert re.search(r"hooks\.score failed on .*rows\.jsonl, \w+ 18: ValueError: no sevens", script.last_lines)
     assert "Traceback" not in script.text
     assert (job.status["state"], job.status["step"]) == ("failed", 4)
     assert job.processes() == []

@@ -230,9 +230,7 @@ def test_a_port_is_taken(cluster):
     two = cluster()
     port = two.job.keys["cluster.ports.base"] + 100
     code = f"import socket, time; s = socket.create_server(('', {port})); print(flush=True); time.sleep(600)"
-    with subprocess.Popen(
-        [*two.hosts.wrapper("b"), sys.executable, "-c", code], stdout=subprocess.PIPE
-    ) as other:
+    with subprocess.Popen([*two.hosts.wrapper("b"), sys.executable, "-c", code], stdout=subprocess.PIPE) as other:
         try:
             other.stdout.readline()
             two.start("a", "b")

@@ -76,9 +76,7 @@ def test_every_kind_of_parallelism_is_kept(tmp_path, parallel):
 def test_a_model_and_data_that_are_here_are_used(tmp_path):
     model = make_model(tmp_path / "real", "llama", num_hidden_layers=5, tie_word_embeddings=True)
     (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "1+1=?", "label": 2}\n')
-    small, table = shrunk(
-        make_job({"model.path": model, "data.path": [str(rows), "/absent.jsonl"]}), tmp_path
-    )
+    small, table = shrunk(make_job({"model.path": model, "data.path": [str(rows), "/absent.jsonl"]}), tmp_path)
     config = json.loads(Path(small.model.path, "config.json").read_text())
     assert (config["model_type"], config["num_hidden_layers"], config["tie_word_embeddings"]) == (
         "llama",
@@ -107,9 +105,7 @@ def test_only_hooks_whose_folder_is_absent_are_replaced(tmp_path):
 @pytest.mark.parametrize("calls_urls", [False, True])
 def test_a_reward_url_is_called_only_when_asked(tmp_path, calls_urls):
     url = "http://127.0.0.1:9/score"
-    small, _ = shrunk(
-        make_job({"reward": {"url": url}, "eval.data.held": "/held.jsonl"}), tmp_path, calls_urls
-    )
+    small, _ = shrunk(make_job({"reward": {"url": url}, "eval.data.held": "/held.jsonl"}), tmp_path, calls_urls)
     assert [small.reward.url, small.eval.sets["held"].reward.url] == [url if calls_urls else None] * 2
 
 

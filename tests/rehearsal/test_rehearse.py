@@ -71,10 +71,7 @@ def assert_leaves_nothing(said, folder):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "path",
-    [
-        pytest.param(path, id=path.stem, marks=() if "a3b" in path.stem else pytest.mark.slow)
-        for path in SPECS
-    ],
+    [pytest.param(path, id=path.stem, marks=() if "a3b" in path.stem else pytest.mark.slow) for path in SPECS],
 )
 def test_a_reference_job_rehearses_and_leaves_its_output_alone(tmp_path, start, path):
     (output := tmp_path / "runs" / path.stem).mkdir(parents=True)
@@ -116,9 +113,7 @@ def test_a_mistake_is_named_before_anything_is_launched(tmp_path, spec, capsys, 
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, spec, start):
     def raylets():
         assert script.process.poll() is None, script.text
-        return [
-            command for pid in pids_whose("cwd", tmp_path) if "raylet/raylet" in (command := command_of(pid))
-        ]
+        return [command for pid in pids_whose("cwd", tmp_path) if "raylet/raylet" in (command := command_of(pid))]
 
     # A shell's background jobs inherit an ignored SIGINT.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

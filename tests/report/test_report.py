@@ -78,9 +78,7 @@ def test_a_page_has_every_curve_and_refers_to_nothing_outside(tmp_path, report):
         assert [len(line) for line in page.chart(title).places("polyline")] == [12]
     assert "step 0\njob: 0.125" in page.chart("Evaluation: aime").texts
     assert "KL" not in page.texts
-    links = [
-        value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")
-    ]
+    links = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
     assert all(link.startswith("#") for link in links)
     assert not re.search(r"<script|url\(|@import", page.html)
 
@@ -146,10 +144,7 @@ def test_a_run_in_progress_is_reported_up_to_its_last_whole_line(tmp_path, repor
 
 
 def test_a_sample_that_utf8_cannot_hold_is_still_shown(tmp_path, report):
-    assert (
-        "a\\ud83d\u2028b"
-        in report(make_output(tmp_path / "job", sample={"response": "a\ud83d\u2028b"})).texts
-    )
+    assert "a\\ud83d\u2028b" in report(make_output(tmp_path / "job", sample={"response": "a\ud83d\u2028b"})).texts
 
 
 @pytest.mark.parametrize(
@@ -178,9 +173,7 @@ def test_an_output_that_cannot_be_reported_is_refused_with_the_cause(tmp_path, c
 def test_a_report_needs_no_extra(tmp_path):
     absent = dict.fromkeys(["torch", "ray", "transformers", "numpy", "aiohttp", "tqdm"])
     code = f"import sys; sys.modules.update({absent}); from vime.cli.main import main; sys.exit(main())"
-    subprocess.run(
-        [sys.executable, "-c", code, "report", make_output(tmp_path / "job")], cwd=tmp_path, check=True
-    )
+    subprocess.run([sys.executable, "-c", code, "report", make_output(tmp_path / "job")], cwd=tmp_path, check=True)
     assert "Reward" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
@@ -207,9 +200,7 @@ def test_in_a_browser_a_samples_markup_stays_text(tmp_path, report):
     flags += ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
     flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    shown = subprocess.run(
-        [browser, *flags, (tmp_path / "bare.html").as_uri()], capture_output=True, check=True
-    )
+    shown = subprocess.run([browser, *flags, (tmp_path / "bare.html").as_uri()], capture_output=True, check=True)
     page = Page(shown.stdout.decode())
     assert num_policies == 1
     assert page.texts[0] == "job · vime"

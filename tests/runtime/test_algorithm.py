@@ -26,9 +26,7 @@ def test_an_episodes_samples_share_one_samples_weight_and_a_removed_one_has_none
     def sample(length, **fields):
         return Sample(tokens=[9] + [1] * length, response_length=length, reward=length, **fields)
 
-    [update] = plan_updates(
-        [[[sample(1), sample(3)], [sample(2), sample(5, remove_sample=True)]]], 2, "sample"
-    )
+    [update] = plan_updates([[[sample(1), sample(3)], [sample(2), sample(5, remove_sample=True)]]], 2, "sample")
     assert [response.weights.tolist() for response, _ in update.responses] == [
         [1 / 8],
         [1 / 8] * 3,
@@ -52,9 +50,7 @@ def long_tailed_groups(rng, num_prompts):
 
 @pytest.mark.parametrize("shares_prompts", [True, False])
 @pytest.mark.parametrize("seed", range(5))
-def test_packing_keeps_every_response_once_within_the_budget_and_balances_eight_replicas(
-    seed, shares_prompts
-):
+def test_packing_keeps_every_response_once_within_the_budget_and_balances_eight_replicas(seed, shares_prompts):
     groups, packer = long_tailed_groups(random.Random(seed), 32), Packer(8, 4096, shares_prompts)
     shares = packer.pack(groups)
     assert len({len(share) for share in shares}) == 1
@@ -92,9 +88,7 @@ def test_schedules(schedule, rates):
 def test_kl_estimators_and_their_gradients_are_finite(estimator, log_ratio, kl):
     ours = torch.tensor([-float(log_ratio)], requires_grad=True)
     inputs = LossInputs(torch.zeros(1), torch.ones(1), None, torch.zeros(1))
-    loss, terms = grpo_loss(
-        ours, torch.zeros(1), inputs, Algorithm(kl_loss_coef=1, kl_type=estimator, clip_high=1)
-    )
+    loss, terms = grpo_loss(ours, torch.zeros(1), inputs, Algorithm(kl_loss_coef=1, kl_type=estimator, clip_high=1))
     loss.backward()
     assert terms["kl"] == terms["loss"] == pytest.approx(kl)
     assert ours.grad.isfinite()

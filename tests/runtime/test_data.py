@@ -133,17 +133,11 @@ def test_text_is_not_put_through_the_template_twice(file):
     data = DATA.model_copy(update={"path": str(write_rows(file, [{"prompt": "<|im_start|>u", "label": 2}]))})
     with pytest.raises(JobError, match="already has a chat template's markers"):
         dataset.Dataset(data, tokenizer)
-    assert (
-        dataset.Dataset(data.model_copy(update={"chat_template": False}), tokenizer)[0].text
-        == "<|im_start|>u"
-    )
+    assert dataset.Dataset(data.model_copy(update={"chat_template": False}), tokenizer)[0].text == "<|im_start|>u"
 
 
 def test_parquet_and_json_lines_follow_each_other_with_nested_columns(file):
-    rows = [
-        {"prompt": [USER], "reward_model": {"ground_truth": [str(n)]}, "metadata": '{"a": 1}'}
-        for n in range(3)
-    ]
+    rows = [{"prompt": [USER], "reward_model": {"ground_truth": [str(n)]}, "metadata": '{"a": 1}'} for n in range(3)]
     pq.write_table(pa.Table.from_pylist(rows), parquet := file.with_name("a.parquet"), row_group_size=2)
     write_rows(file, [{"prompt": "1+1=", "reward_model": '{"ground_truth": [0]}'}])
     data = load([parquet, file], label_key="reward_model.ground_truth.0")

@@ -47,9 +47,7 @@ def test_a_reward_function_may_be_plain_or_async_and_return_any_number(sampled, 
 
 @pytest.mark.parametrize("value", [None, "1", float("nan"), float("inf"), {"score": 1}, [1]])
 def test_a_reward_that_is_no_number_fails_with_the_function_and_the_row(sampled, value):
-    with pytest.raises(
-        JobError, match=r"reward function score gave .*rows\.jsonl, row 3; it must be a finite"
-    ):
+    with pytest.raises(JobError, match=r"reward function score gave .*rows\.jsonl, row 3; it must be a finite"):
         sampled(reward=lambda args, sample: value if sample.label == 3 else 0)
 
 

@@ -131,9 +131,7 @@ def test_a_change_to_what_is_learnt_is_refused_unless_accepted(history, key, val
     assert accepted.startswith(f"after step 4, {key}: ")
 
 
-@pytest.mark.parametrize(
-    ("file", "key"), [("rows.jsonl", "data.path"), ("model/model.safetensors", "model.path")]
-)
+@pytest.mark.parametrize(("file", "key"), [("rows.jsonl", "data.path"), ("model/model.safetensors", "model.path")])
 def test_files_count_by_their_content(history, file, key):
     history.run(4)
     moved = history.keys[key].with_name("moved" + history.keys[key].suffix)
@@ -159,10 +157,7 @@ def test_length_place_and_surroundings_may_change(history):
         "checkpoint.keep": "all",
         "restarts": 1,
     }
-    assert (
-        history.start(changes=changes | {"eval.data.x": "/x.jsonl", "train.max_tokens_per_device": 99}).step
-        == 4
-    )
+    assert history.start(changes=changes | {"eval.data.x": "/x.jsonl", "train.max_tokens_per_device": 99}).step == 4
 
 
 def test_another_trainer_cannot_load_the_checkpoint(history):
@@ -203,8 +198,7 @@ def test_steps_without_a_usable_checkpoint_are_moved_aside_only_by_fresh(history
     history.run(1)
     history.start("--fresh")
     assert [
-        len(read_metrics(history.output.root / f"{name}/metrics.jsonl"))
-        for name in ("previous", "previous-2")
+        len(read_metrics(history.output.root / f"{name}/metrics.jsonl")) for name in ("previous", "previous-2")
     ] == [3, 1]
 
 

@@ -59,9 +59,7 @@ def replying(*replies):
     return handler
 
 
-@pytest.mark.parametrize(
-    ("text", "reward"), [("0", 0), ("-0.5", -0.5), ('{"reward": 1}', 1), ('{"score": 2}', 2)]
-)
+@pytest.mark.parametrize(("text", "reward"), [("0", 0), ("-0.5", -0.5), ('{"reward": 1}', 1), ('{"score": 2}', 2)])
 def test_the_sample_is_posted_and_the_number_is_read(text, reward):
     assert scores(handler := replying((200, text))) == [reward]
     body = {"prompt": "1+1=", "response": "2", "label": 2}

@@ -93,9 +93,7 @@ def test_a_hook_written_for_slime_keeps_its_habits(sampled):
 
 
 def test_each_evaluation_set_has_its_own_columns_and_reward(model, engines, tmp_path, monkeypatch):
-    (tmp_path / "eval_hooks.py").write_text(
-        "def score(args, sample): return sample.response_length * sample.label"
-    )
+    (tmp_path / "eval_hooks.py").write_text("def score(args, sample): return sample.response_length * sample.label")
     monkeypatch.syspath_prepend(tmp_path)
     own = write_rows(tmp_path / "own.jsonl", [{"q": "a", "weight": 1}, {"q": "b", "weight": 2}])
     sets = {

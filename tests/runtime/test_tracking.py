@@ -73,9 +73,7 @@ def wandb_rewards(file):
     from wandb.proto.wandb_internal_pb2 import Record
 
     for record in map(Record.FromString, records(file)):
-        if row := {
-            item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item
-        }:
+        if row := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}:
             yield row["_step"], row["reward"]
 
 

@@ -52,9 +52,7 @@ def test_a_batch_of_uneven_prompts_gives_each_its_own_answer_and_the_models_log_
     for request, completion in zip(requests, completions, strict=True):
         assert generate(endpoint, [request])[0].tokens == completion.tokens
         logits = plain(torch.tensor([request[0] + completion.tokens])).logits[0, len(request[0]) - 1 : -1]
-        expected = torch.distributions.Categorical(logits=logits / 0.7).log_prob(
-            torch.tensor(completion.tokens)
-        )
+        expected = torch.distributions.Categorical(logits=logits / 0.7).log_prob(torch.tensor(completion.tokens))
         assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-5)
 
 

@@ -91,9 +91,7 @@ class Slurm:
         return subprocess.check_output(command, cwd=cwd, env=self.env | (env or {}), text=True)
 
     def submit(self, script, *flags, cwd, options=(), env=None):
-        return SlurmJob(
-            self, self.run("sbatch", "--parsable", *options, script, *flags, cwd=cwd, env=env), cwd
-        )
+        return SlurmJob(self, self.run("sbatch", "--parsable", *options, script, *flags, cwd=cwd, env=env), cwd)
 
 
 class SlurmJob:

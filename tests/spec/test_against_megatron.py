@@ -125,7 +125,5 @@ def test_a_layout_is_an_error_exactly_when_it_is_rejected(monkeypatch):
         by_megatron = megatron_accepts(shape, parallel)
         assert (not errors) == (by_megatron and later_checks_accept(shape, parallel)), (changes, errors)
         seen.update([*errors, "accepted" if not errors else "later" if by_megatron else "megatron"])
-    layout_rules = [
-        name for name, rule in RULES.items() if rule.topic == "trainer" and "error" in rule.severities
-    ]
+    layout_rules = [name for name, rule in RULES.items() if rule.topic == "trainer" and "error" in rule.severities]
     assert all(seen[name] >= 50 for name in [*layout_rules, "accepted", "later", "megatron"]), seen

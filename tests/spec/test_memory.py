@@ -61,8 +61,7 @@ def test_counts_agree_with_transformers_through_the_config_it_saves(keys):
 
 def test_shapes_are_compared_field_by_field():
     small, long, wide = (
-        Architecture.from_config(PRESETS[name].config)
-        for name in ("qwen3-0.6b", "qwen3-0.6b-base", "qwen3-1.7b")
+        Architecture.from_config(PRESETS[name].config) for name in ("qwen3-0.6b", "qwen3-0.6b-base", "qwen3-1.7b")
     )
     assert small.differences(long) == {}
     assert small.differences(wide) == {"hidden_size": (1024, 2048), "intermediate_size": (3072, 6144)}

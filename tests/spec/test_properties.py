@@ -160,9 +160,7 @@ def test_compile_time_and_size_grow_linearly_up_to_4096_nodes(tmp_path):
     def cost(count):
         nodes = [{"name": f"n{n}", "address": f"10.0.{n // 200}.{n % 200 + 1}"} for n in range(count)]
         path = tmp_path / "job.yaml"
-        path.write_text(
-            yaml.dump(DENSE | {"cluster": {"hardware": "a2", "nodes": nodes}}, Dumper=yaml.CDumper)
-        )
+        path.write_text(yaml.dump(DENSE | {"cluster": {"hardware": "a2", "nodes": nodes}}, Dumper=yaml.CDumper))
         start = time.process_time()
         report = lint([str(path)])
         assert report.findings == []

@@ -22,9 +22,7 @@ ENVIRONMENT = os.environ | {
     "PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}",
     "RAY_AUTH_TOKEN": "",
 }
-ROWS = "".join(
-    json.dumps({"prompt": f"{a}+{b}=?", "label": a + b}) + "\n" for a in range(3) for b in range(6)
-)
+ROWS = "".join(json.dumps({"prompt": f"{a}+{b}=?", "label": a + b}) + "\n" for a in range(3) for b in range(6))
 
 
 def wait_for(condition, what, deadline=DEADLINE):
@@ -122,9 +120,7 @@ class Workspace:
         assert result.returncode == 0, result.stderr
 
     def vime(self, *words):
-        return subprocess.run(
-            ["vime", *words], cwd=self.folder, env=ENVIRONMENT, capture_output=True, text=True
-        )
+        return subprocess.run(["vime", *words], cwd=self.folder, env=ENVIRONMENT, capture_output=True, text=True)
 
     def start(self, *flags, node="local", script="launch.sh", wrapper=(), env=None, stream=None):
         command = [*wrapper, self.folder / "generated/tiny/nodes" / node / script, *flags]
@@ -138,9 +134,7 @@ class Workspace:
 
     def wait_for_step(self, step, *scripts):
         def is_there():
-            assert all(script.process.poll() is None for script in scripts), [
-                script.text for script in scripts
-            ]
+            assert all(script.process.poll() is None for script in scripts), [script.text for script in scripts]
             return self.status.get("state") == "running" and self.status["step"] >= step
 
         wait_for(is_there, f"step {step}")

@@ -50,9 +50,7 @@ def make_groups(job, seed=0, max_samples_per_episode=1):
     def sample(prompt):
         response = tokens(1, 14)
         mask = [1] + [int(rng.random() > 0.2) for _ in response[1:]]
-        return Sample(
-            tokens=prompt + response, response_length=len(response), loss_mask=mask, reward=rng.random()
-        )
+        return Sample(tokens=prompt + response, response_length=len(response), loss_mask=mask, reward=rng.random())
 
     def episode(prompt):
         return [
@@ -108,9 +106,7 @@ class PlainGrpo:
         else:
             means = torch.stack([table.mean(0) for table in tables]).mean(0)
         means[0].backward()
-        norm = torch.nn.utils.clip_grad_norm_(
-            self.model.parameters(), self.job.train.optimizer.clip_grad or 1e30
-        )
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.job.train.optimizer.clip_grad or 1e30)
         self.optimizer.step()
         self.optimizer.zero_grad()
         names = ["loss", "entropy", "kl", "clip_fraction", "grad_norm"]

@@ -31,9 +31,7 @@ def _serve(compiled, rank, pipe):
     while True:
         action, args = pipe.recv()
         try:
-            pipe.send(
-                (True, getattr(actor, action)(*args) if isinstance(action, str) else action(actor, *args))
-            )
+            pipe.send((True, getattr(actor, action)(*args) if isinstance(action, str) else action(actor, *args)))
         except Exception:
             pipe.send((False, traceback.format_exc()))
 
@@ -50,9 +48,7 @@ class ForkedRanks:
 
     def __init__(self, compiled, before_start=None):
         ports = compiled.layout.ports.model_copy(update={"trainer": free_port(), "weight_sync": free_port()})
-        self.compiled = compiled.model_copy(
-            update={"layout": compiled.layout.model_copy(update={"ports": ports})}
-        )
+        self.compiled = compiled.model_copy(update={"layout": compiled.layout.model_copy(update={"ports": ports})})
         self.before_start = before_start
         self.pipes, self.processes = [], []
 

@@ -8,9 +8,7 @@ def training_settings(job):
 
     def flat(section, prefix):
         for name, value in section.items():
-            yield from (
-                flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
-            )
+            yield from (flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)])
 
     unread = () if job.algorithm.kl_loss_coef else ("model.reference", "algorithm.kl_type")
     settings = flat(job.model_dump(mode="json", include=_TRAINING), "")

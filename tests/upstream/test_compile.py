@@ -103,11 +103,7 @@ def jobs():
     found, generator = [], random.Random(8)
     unseen = {(key, at) for key, values in CHOICES.items() for at in range(len(values))}
     while unseen or len(found) < 40:
-        chosen = {
-            key: generator.randrange(len(values))
-            for key, values in CHOICES.items()
-            if generator.random() < 0.3
-        }
+        chosen = {key: generator.randrange(len(values)) for key, values in CHOICES.items() if generator.random() < 0.3}
         report = report_for({key: CHOICES[key][at] for key, at in chosen.items()}, SMALL)
         if not report.has_errors and (len(found) < 40 or unseen & set(chosen.items())):
             found.append(report.specs[0].job)
@@ -145,9 +141,7 @@ def test_every_emitted_flag_is_one_that_train_py_parses_and_that_the_spec_cannot
     emitted = {flag.partition("=")[0] for job in jobs for flag in flags_of(job)}
     engine = {flag.partition("vllm-")[2].replace("-", "_") for flag in emitted if "-vllm-" in flag}
     source = Path(find_spec("vllm").origin).with_name("engine").joinpath("arg_utils.py").read_text()
-    assert len(engine) > 8 and engine <= {
-        name.replace("-", "_") for name in re.findall(r'"--([\w-]+)"', source)
-    }
+    assert len(engine) > 8 and engine <= {name.replace("-", "_") for name in re.findall(r'"--([\w-]+)"', source)}
     own = {flag for flag in emitted if "-vllm-" not in flag}
     assert len(own) > 100 and own <= set(known_flags())
     replaceable = {"--reward-key", "--train-memory-margin-bytes", "--no-gradient-accumulation-fusion"}

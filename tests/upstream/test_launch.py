@@ -114,9 +114,7 @@ def test_train_py_runs_on_ray_and_is_restarted_from_its_own_save(job):
     assert first["arguments"] == [*expected, "--rotary-base", "5000000", "--norm-epsilon", "1e-06"]
     resume = ["--load", str(job.output / "checkpoints"), "--override-opt_param-scheduler"]
     assert second["arguments"] == first["arguments"] + resume
-    assert {word for word in second["arguments"] if word.startswith("--") and "vllm" not in word} <= set(
-        known_flags()
-    )
+    assert {word for word in second["arguments"] if word.startswith("--") and "vllm" not in word} <= set(known_flags())
     wanted = {"NOTE": NOTE, "FROM_CANN": "toolkit,atb", "HOME": os.path.expanduser("~")}
     wanted |= {"ASCEND_RT_VISIBLE_DEVICES": "2,5", "VLLM_ASCEND_ENABLE_NZ": "0", "VIME_HOST_IP": "127.0.0.1"}
     for env in (first["env"], first["manager"]["env"], first["rank"]["env"]):

@@ -20,13 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="where each job's folder goes (default: generated)",
     )
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument(
-        "--check", action="store_true", help="write nothing; fail with a diff if the files differ"
-    )
+    mode.add_argument("--check", action="store_true", help="write nothing; fail with a diff if the files differ")
     mode.add_argument("--force", action="store_true", help="overwrite files that were edited by hand")
-    parser.add_argument(
-        "--all", action="store_true", help="with --check: also fail for a folder that no spec makes"
-    )
+    parser.add_argument("--all", action="store_true", help="with --check: also fail for a folder that no spec makes")
     add_overrides(parser)
 
 
@@ -41,9 +37,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             _write(folders, args.force)
     except OSError as error:
-        raise CommandError(
-            f"cannot use {args.output}, where each job's folder is left whole: {error}"
-        ) from None
+        raise CommandError(f"cannot use {args.output}, where each job's folder is left whole: {error}") from None
     return 0
 
 
@@ -52,9 +46,7 @@ def _check(folders: list[Folder], parent: Path | None) -> None:
     for folder in folders:
         if drift := folder.drift():
             print(drift if folder.path.exists() else "", end="")
-            problems.append(
-                f"{folder.path} is {'stale' if folder.path.exists() else 'missing'}; run `vime compile`"
-            )
+            problems.append(f"{folder.path} is {'stale' if folder.path.exists() else 'missing'}; run `vime compile`")
     made = {folder.path for folder in folders}
     for path in sorted(parent.glob("[!.]*")) if parent else []:
         if path.is_dir() and path not in made:

@@ -43,9 +43,7 @@ def as_text(findings: Sequence[Finding], overrides: Sequence[str] = (), colour: 
             quoted, offset, width = _quote(line, line.find("=") + 1 if file == SET_FLAG else column - 1)
             block.append(f"{paint('frame', f'{number} |')} {quoted}")
             block.append(f"{margin} {paint('frame', '|')} {' ' * offset}{paint(found.severity, '^' * width)}")
-        blocks.append(
-            "\n".join([*block, f"{margin} {paint('frame', '=')} hint: {_plain(found.hint)}", "", ""])
-        )
+        blocks.append("\n".join([*block, f"{margin} {paint('frame', '=')} hint: {_plain(found.hint)}", "", ""]))
     return "".join(blocks)
 
 

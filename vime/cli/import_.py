@@ -19,14 +19,9 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", type=Path, metavar="SCRIPT", help="a script, or a page that holds one")
     parser.add_argument(
-        "--hardware",
-        type=str.lower,
-        choices=HARDWARE,
-        help="default: a3 if a node has over 8 devices, else a2",
+        "--hardware", type=str.lower, choices=HARDWARE, help="default: a3 if a node has over 8 devices, else a2"
     )
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="SPEC", help="a new file (default: standard output)"
-    )
+    parser.add_argument("-o", "--output", type=Path, metavar="SPEC", help="a new file (default: standard output)")
     parser.add_argument(
         "--runtime", choices=["bundled", "upstream"], help="upstream keeps flags that vime has no key for"
     )
@@ -93,20 +88,14 @@ def _lint(text: str, written: Path | None) -> Report:
         if not written:
             path.write_text(text, encoding="utf-8")
         report = lint([str(path)])
-    findings = [
-        f if written else replace(f, position=f.position._replace(file="<stdout>")) for f in report.findings
-    ]
+    findings = [f if written else replace(f, position=f.position._replace(file="<stdout>")) for f in report.findings]
     print_findings(findings, (), sys.stderr)
     return report
 
 
 def _summary(draft: "Draft", report: Report) -> str:
     fates = [entry.fate for entry in draft.entries.values()]
-    counts = ", ".join(
-        f"{fates.count(fate)} {fate}" for fate in ("mapped", "derived", "dropped", "unsupported")
-    )
+    counts = ", ".join(f"{fates.count(fate)} {fate}" for fate in ("mapped", "derived", "dropped", "unsupported"))
     kinds = ["placeholder" if found.rule == "placeholder" else found.severity for found in report.findings]
-    findings = ", ".join(
-        f"{kinds.count(kind)} {kind}{'s' * (kinds.count(kind) != 1)}" for kind in dict.fromkeys(kinds)
-    )
+    findings = ", ".join(f"{kinds.count(kind)} {kind}{'s' * (kinds.count(kind) != 1)}" for kind in dict.fromkeys(kinds))
     return f"{counts}; lint: {findings or 'no findings'}"

@@ -21,7 +21,7 @@ COMMANDS = {
     "explain": "print a rule's page",
     "compile": "lint specs, then write their launch scripts",
     "run": "compile a one-node job and start it on this machine",
-    "rehearse": "run a job in miniature on this machine's CPU",
+    "rehearse": "run a job in miniature on this machine's CPU, or on its NPUs",
     "doctor": "on a node, before launch: check that everything is there",
     "report": "write one HTML page of a run, or of several side by side",
     "status": "say how a run stands",

@@ -49,11 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _suggestion(overrides: list[str], planned: Plan) -> Plan:
     flags = " ".join(f"--set {override}" for override in overrides)
-    return {
-        "set": overrides,
-        "flags": flags,
-        **{key: planned[key] for key in ("trainer", "engines", "memory")},
-    }
+    return {"set": overrides, "flags": flags, **{key: planned[key] for key in ("trainer", "engines", "memory")}}
 
 
 def _counted(number: int, noun: str) -> str:
@@ -126,10 +122,7 @@ def _memory(result: Plan) -> Iterator[str]:
 
 def _batch(result: Plan) -> Iterator[str]:
     batch = result["batch"]
-    prompts, updates = (
-        _counted(batch["prompts_per_step"], "prompt"),
-        _counted(batch["updates_per_step"], "update"),
-    )
+    prompts, updates = (_counted(batch["prompts_per_step"], "prompt"), _counted(batch["updates_per_step"], "update"))
     samples = f"{prompts} x {batch['samples_per_prompt']:,} = {batch['samples_per_step']:,} samples"
     longest, budget = batch["max_sample_tokens"], batch["micro_batch_tokens"]
     yield "Each step"

@@ -28,9 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="run on this node's own devices, compare with the CPU, and write a report",
     )
     either.add_argument(
-        "--call-reward-url",
-        action="store_true",
-        help="send samples to the job's reward URL, not to a stand-in",
+        "--call-reward-url", action="store_true", help="send samples to the job's reward URL, not to a stand-in"
     )
     parser.add_argument(
         "--keep", type=Path, metavar="DIR", help="keep the derived specs, logs and results in this new folder"
@@ -86,9 +84,7 @@ def _temporary_folder(keep: Path | None) -> Iterator[Path]:
             signal.signal(number, lambda *_: None)
         raise KeyboardInterrupt
 
-    numbers = [
-        number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN
-    ]  # as under nohup
+    numbers = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
     before = {number: signal.signal(number, stop) for number in numbers}
     # Sockets are made inside it, and their paths must be short, so TMPDIR is not used.
     folder = Path(tempfile.mkdtemp(prefix="vime-rehearsal-", dir="/tmp"))

@@ -25,10 +25,7 @@ def run(args: argparse.Namespace) -> int:
         print_findings(error.findings, args.overrides, sys.stderr)
         raise CommandError("the spec cannot be read, because of the errors above") from None
     if args.format == "json":
-        text = (
-            json.dumps(spec.job.model_dump(mode="json", exclude_none=True), indent=2, ensure_ascii=False)
-            + "\n"
-        )
+        text = json.dumps(spec.job.model_dump(mode="json", exclude_none=True), indent=2, ensure_ascii=False) + "\n"
     else:
         text = annotated_yaml(spec)
     # A spec is UTF-8, whatever the locale is.

@@ -59,9 +59,7 @@ def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed])
     is_hub_used = len(folders) < len(models)
     hub_caches = [job.env[name] for name in _HUB_CACHE_VARIABLES if name in job.env and is_hub_used]
     events = job.tracking.tensorboard and job.tracking.tensorboard.path
-    written = own(
-        [job.output, *([events] if events and may_drive else []), *filter(posixpath.isabs, hub_caches)]
-    )
+    written = own([job.output, *([events] if events and may_drive else []), *filter(posixpath.isabs, hub_caches)])
     read = own([*folders, *(_driver_inputs(job) if may_drive else [])])
     return {
         "container": container,
@@ -81,10 +79,7 @@ def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed])
 
 def _driver_inputs(job: Job) -> list[str]:
     sets = [job.data, *(job.eval.sets.values() if job.eval else ())]
-    return [
-        *(re.sub(ROW_SLICE, "", path) for entry in sets for path in as_tuple(entry.path)),
-        *job.python_path,
-    ]
+    return [*(re.sub(ROW_SLICE, "", path) for entry in sets for path in as_tuple(entry.path)), *job.python_path]
 
 
 def _devices(node: NodeLayout, is_privileged: bool) -> list[str]:

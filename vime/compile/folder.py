@@ -28,26 +28,19 @@ class Folder:
         return [
             str(self.path / name)
             for name, content in self.present.items()
-            if name != MANIFEST
-            and content != self.wanted.get(name)
-            and _hash(content) != self.recorded.get(name)
+            if name != MANIFEST and content != self.wanted.get(name) and _hash(content) != self.recorded.get(name)
         ]
 
     def drift(self) -> str:
         """A diff from what is on disk to what should be. Empty if there is none."""
-        changed = [
-            n for n in sorted({*self.wanted, *self.present}) if self.present.get(n) != self.wanted.get(n)
-        ]
+        changed = [n for n in sorted({*self.wanted, *self.present}) if self.present.get(n) != self.wanted.get(n)]
         diffs = [self._diff(name) for name in changed if name != MANIFEST or len(changed) == 1]
         scripts = [self.path / name for name in self.present if _is_script(name)]
-        return "".join(
-            diffs + [f"{path} is not executable\n" for path in scripts if not path.stat().st_mode & 0o100]
-        )
+        return "".join(diffs + [f"{path} is not executable\n" for path in scripts if not path.stat().st_mode & 0o100])
 
     def _diff(self, name: str) -> str:
         old, new = (
-            side.get(name, b"").decode(errors="replace").splitlines(True)
-            for side in (self.present, self.wanted)
+            side.get(name, b"").decode(errors="replace").splitlines(True) for side in (self.present, self.wanted)
         )
         lines = difflib.unified_diff(old, new, str(self.path / name), f"{self.path / name} (compiled)")
         return "".join(line if line.endswith("\n") else f"{line}\n" for line in lines)
@@ -102,6 +95,4 @@ def _recorded_hashes(path: Path) -> dict[str, str]:
     except (OSError, ValueError, KeyError, TypeError):
         return {}
     inside = path.resolve()
-    return {
-        name: value for name, value in hashes.items() if (path / name).parent.resolve().is_relative_to(inside)
-    }
+    return {name: value for name, value in hashes.items() if (path / name).parent.resolve().is_relative_to(inside)}

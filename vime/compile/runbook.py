@@ -25,21 +25,13 @@ def runbook_context(compiled: JobFile) -> dict[str, Any]:
     if compiled.job.runtime == "upstream":
         port_rows = [row for row in port_rows if "engines" not in row[2]] + [
             ("3000-5999", "all", "train.py's router, on free ports that it picks"),
-            (
-                "15000-21999",
-                "all",
-                "its engines and trainer ranks, likewise. The engines have no authentication",
-            ),
+            ("15000-21999", "all", "its engines and trainer ranks, likewise. The engines have no authentication"),
         ]
     if compiled.job.hardware.is_ascend:
-        port_rows += [
-            (ports.hccl_host, "all", "HCCL, on the host"),
-            (ports.hccl_npu, "all", "HCCL, on the devices"),
-        ]
+        port_rows += [(ports.hccl_host, "all", "HCCL, on the host"), (ports.hccl_npu, "all", "HCCL, on the devices")]
     return {
         "node_rows": [
-            (node, _span(training[node.name]) or "-", ", ".join(generating[node.name]) or "-")
-            for node in layout.nodes
+            (node, _span(training[node.name]) or "-", ", ".join(generating[node.name]) or "-") for node in layout.nodes
         ],
         "port_rows": port_rows,
     }

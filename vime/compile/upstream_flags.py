@@ -34,22 +34,16 @@ def flag_groups(job: Job) -> dict[str, list[list[str]]]:
         "Tracking": _tracking(job),
     }
     lines = {title: list(_lines(flags)) for title, flags in groups.items()}
-    return {
-        title: flags for title, flags in (lines | {"The spec's upstream.args": _extra(job)}).items() if flags
-    }
+    return {title: flags for title, flags in (lines | {"The spec's upstream.args": _extra(job)}).items() if flags}
 
 
 def _lines(flags: Flags) -> Iterator[list[str]]:
     for flag, value in flags.items():
         if value is not None and value is not False:
             values = [] if value is True else value if isinstance(value, list) else [value]
-            words = [
-                each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in values
-            ]
+            words = [each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in values]
             # argparse would take such a value for a flag.
-            is_dashed = (
-                len(words) == 1 and words[0].startswith("-") and not words[0][1:].replace(".", "").isdigit()
-            )
+            is_dashed = len(words) == 1 and words[0].startswith("-") and not words[0][1:].replace(".", "").isdigit()
             yield [f"{flag}={words[0]}"] if is_dashed else [flag, *words]
 
 
@@ -153,9 +147,7 @@ def _rollout(job: Job) -> Flags:
         "--rollout-max-context-len": rollout.max_context_tokens,
         "--rollout-temperature": rollout.temperature,
         "--rollout-top-p": rollout.top_p,
-        "--custom-generate-function-path": MULTI_AGENT
-        if rollout.generate == "multi_agent"
-        else rollout.generate,
+        "--custom-generate-function-path": MULTI_AGENT if rollout.generate == "multi_agent" else rollout.generate,
     }
 
 
@@ -257,9 +249,7 @@ def _eval(job: Job) -> Flags:
     first = next(iter(evaluation.sets.values()))
     return {
         "--eval-interval": evaluation.every,
-        "--eval-prompt-data": [
-            word for name, each in evaluation.sets.items() for word in (name, *as_tuple(each.path))
-        ],
+        "--eval-prompt-data": [word for name, each in evaluation.sets.items() for word in (name, *as_tuple(each.path))],
         "--eval-input-key": first.prompt_key != job.data.prompt_key and first.prompt_key,
         "--eval-label-key": first.label_key != job.data.label_key and first.label_key,
         "--n-samples-per-eval-prompt": evaluation.samples_per_prompt,

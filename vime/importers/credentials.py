@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from vime.importers.shell.values import is_known
 from vime.spec.rules.variables import SECRET_NAME, URL_PASSWORD
 
-_NAME = re.compile(
-    rf"{SECRET_NAME}|(?:\w*_)?(?:WANDB|SWANLAB|AUTH|API|LICENSE)_?KEY|\w*CREDENTIALS?", re.IGNORECASE
-)
+_NAME = re.compile(rf"{SECRET_NAME}|(?:\w*_)?(?:WANDB|SWANLAB|AUTH|API|LICENSE)_?KEY|\w*CREDENTIALS?", re.IGNORECASE)
 _NOT_SECRET = re.compile(r"(?:\w*_)?(?:BOS|EOS|PAD|STOP|MAX|MIN|PER|NUM|DROP)_TOKEN", re.IGNORECASE)
 # As a name's value inside a longer text: JSON, a query string or a header.
 _INLINE = re.compile(
@@ -38,9 +36,5 @@ def without_credentials(text: str, named_values: dict[str, str], hide: str) -> s
 
 def credentials_among(assignments: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Names by value, the longest first. A very short value would also match what is no credential."""
-    found = {
-        value: name
-        for name, value in assignments
-        if len(value) > 5 and is_known(value) and is_credential(name)
-    }
+    found = {value: name for name, value in assignments if len(value) > 5 and is_known(value) and is_credential(name)}
     return {value: found[value] for value in sorted(found, key=len, reverse=True)[:_MAX_VALUES]}

@@ -63,9 +63,7 @@ class Draft:
             groups = self.grouped(fate)
             lines += [f"{fate}:"] if groups else []
             for detail, names in groups.items():
-                text = (
-                    f"{', '.join(names)} -> {detail}" if fate == "mapped" else f"{detail}: {', '.join(names)}"
-                )
+                text = f"{', '.join(names)} -> {detail}" if fate == "mapped" else f"{detail}: {', '.join(names)}"
                 lines += wrapped(text, "  ", "      ")
         return "\n".join([*lines, "", ""])
 

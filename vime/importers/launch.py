@@ -11,9 +11,7 @@ from vime.importers.shell.commands import Call, Trace
 from vime.importers.shell.values import ScriptError, from_shell, hole, is_known
 from vime.spec.placeholders import placeholder
 
-ENTRY_POINT = re.compile(
-    r"(?:^|/)train(?:_async)?\.py$|^(?:verl|recipe)[\w.]*\.(?:main_(?:da|p)po|\w*async_main)$"
-)
+ENTRY_POINT = re.compile(r"(?:^|/)train(?:_async)?\.py$|^(?:verl|recipe)[\w.]*\.(?:main_(?:da|p)po|\w*async_main)$")
 _MAX_WORDS, _MAX_WORD = 2000, 8192
 
 
@@ -48,9 +46,7 @@ def has_launch(trace: Trace) -> bool:
 def find_launch(trace: Trace) -> Launch:
     launches = [(call, at) for call in trace.calls if (at := _entry_at(call)) is not None]
     if not launches:
-        ending = f"; it exits at {trace.last_exit}, perhaps for want of an argument or --env" * bool(
-            trace.last_exit
-        )
+        ending = f"; it exits at {trace.last_exit}, perhaps for want of an argument or --env" * bool(trace.last_exit)
         raise ScriptError(f"found no command that starts train.py or verl's main_ppo{ending}")
     call, at = launches[0]
     if len(call.words) + len(call.env) > _MAX_WORDS or sum(map(len, call.words)) > 8 * _MAX_WORD:
@@ -70,9 +66,7 @@ def find_launch(trace: Trace) -> Launch:
 
     env = {name: readable(value) for name, value in call.env.items()}
     env |= _runtime_env(call, at, readable, unread)
-    heads = (
-        c.words for c in trace.calls if "--head" in c.words and "ray" in map(posixpath.basename, c.words[:20])
-    )
+    heads = (c.words for c in trace.calls if "--head" in c.words and "ray" in map(posixpath.basename, c.words[:20]))
     words = [readable(word) for word in call.words[at:]]
     return Launch(words[0], words[1:], env, call.place, [readable(w) for w in next(heads, ())[:200]], unread)
 
@@ -84,9 +78,7 @@ def flag_value(words: list[str] | tuple[str, ...], flag: str) -> str | None:
     return None
 
 
-def _runtime_env(
-    call: Call, at: int, readable: Callable[[str], str], unread: dict[str, str]
-) -> dict[str, str]:
+def _runtime_env(call: Call, at: int, readable: Callable[[str], str], unread: dict[str, str]) -> dict[str, str]:
     """The variables that `ray job submit` adds."""
     before = call.words[:at]
     if flag_value(before, "--runtime-env") is not None:

@@ -17,9 +17,7 @@ _MAX_LISTED_NODES = 256
 
 def visible_devices(launch: Launch) -> list[int]:
     text = next((launch.env[name] for name in VISIBLE_DEVICES if name in launch.env), "")
-    return (
-        sorted({int(id) for id in text.split(",")}) if re.fullmatch(r"[0-9]{1,2}(,[0-9]{1,2})*", text) else []
-    )
+    return sorted({int(id) for id in text.split(",")}) if re.fullmatch(r"[0-9]{1,2}(,[0-9]{1,2})*", text) else []
 
 
 def devices_on_a_node(launch: Launch) -> int | None:
@@ -41,9 +39,7 @@ def describe_cluster(draft: Draft, launch: Launch, total: Any, per_node: Any, ha
     else:
         draft.set("cluster.hardware", hardware)
     if type(total) is not int or type(per_node) is not int or min(total, per_node) < 1:
-        draft.set(
-            "cluster.devices_per_node", per_node if per_node != HARDWARE[hardware].devices_per_node else None
-        )
+        draft.set("cluster.devices_per_node", per_node if per_node != HARDWARE[hardware].devices_per_node else None)
         draft.set("cluster.nodes", placeholder("a name and an address for each node, or no key for one node"))
         return
     if type(width := draft.settings.get("rollout.devices_per_engine")) is int and width > per_node:

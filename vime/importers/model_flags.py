@@ -32,9 +32,7 @@ OTHER_FAMILY = unsupported(
 )
 # What is left of them when no shape could be read.
 UNREAD_SHAPE = OTHER_FAMILY._replace(
-    names=" ".join(
-        [*_SIZES, "--qk-layernorm --add-qkv-bias --untie-* --moe-layer-freq --no-position-embedding"]
-    )
+    names=" ".join([*_SIZES, "--qk-layernorm --add-qkv-bias --untie-* --moe-layer-freq --no-position-embedding"])
 )
 FROM_THE_CONFIG = derived(
     "from the model's config.json",
@@ -68,13 +66,9 @@ def _by_file_name(options: Options, model_path: str) -> None:
 
 
 def _by_flags(options: Options, model_path: str) -> None:
-    config: dict[str, Any] = {
-        key: options.value(flag, _KEY) for flag, key in _SIZES.items() if flag in options
-    }
+    config: dict[str, Any] = {key: options.value(flag, _KEY) for flag, key in _SIZES.items() if flag in options}
     has_norms, has_bias = options.switch("--qk-layernorm", _KEY), options.switch("--add-qkv-bias", _KEY)
-    family = (
-        "qwen3_moe" if "num_experts" in config else "qwen3" if has_norms else "qwen2" if has_bias else "llama"
-    )
+    family = "qwen3_moe" if "num_experts" in config else "qwen3" if has_norms else "qwen2" if has_bias else "llama"
     if "num_experts" in config and not has_norms:
         options.draft.account("--num-experts without --qk-layernorm", "unsupported", OTHER_FAMILY.reason)
     if "--group-query-attention" not in options:

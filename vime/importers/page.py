@@ -21,9 +21,7 @@ def script_in(path: Path, text: str) -> str:
 
 def _is_launch(line: str) -> bool:
     words = line[:1000].replace('"', "").split()
-    is_command = any(re.search(r"(^|/)python[\d.]*$", word) for word in words) and not words[0].startswith(
-        "#"
-    )
+    is_command = any(re.search(r"(^|/)python[\d.]*$", word) for word in words) and not words[0].startswith("#")
     return is_command and any(map(ENTRY_POINT.search, words))
 
 

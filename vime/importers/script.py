@@ -39,9 +39,7 @@ def import_script(
     draft.set("name", _name(path, launch, is_compiled))
     draft.set("runtime", runtime or ("upstream" if is_compiled else "bundled"))
     if launch.is_verl and runtime == "upstream":
-        raise ScriptError(
-            f"{path} starts verl, whose settings upstream's train.py does not have; drop --runtime"
-        )
+        raise ScriptError(f"{path} starts verl, whose settings upstream's train.py does not have; drop --runtime")
     for place, why in launch.unread.items():
         draft.account(Path(place).name, "unsupported", why)
     (import_verl if launch.is_verl else import_slime)(draft, launch, hardware)
@@ -65,14 +63,8 @@ def _note_assumptions(draft: Draft, trace: Trace) -> None:
     for call in trace.calls:
         if match := _CUT_OFF.match(call.words[0]):
             place = Path(call.place).name
-            draft.notes.append(
-                f"{match[0]} at {place} is cut off from the command before it, so it never took effect."
-            )
+            draft.notes.append(f"{match[0]} at {place} is cut off from the command before it, so it never took effect.")
     del draft.notes[_MAX_NAMED:]
     if names := [name for name in trace.assumed_unset if name != "@"]:
-        listed = ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (
-            len(names) > _MAX_NAMED
-        )
-        draft.notes.append(
-            f"Taken as unset, so that the script's defaults hold: {listed}. --env gives a value."
-        )
+        listed = ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
+        draft.notes.append(f"Taken as unset, so that the script's defaults hold: {listed}. --env gives a value.")

@@ -88,9 +88,7 @@ def _flags(draft: Draft, words: list[str]) -> dict[str, list[str]]:
         else:
             values.append(word)
     if loose:
-        draft.account(
-            "the word after train.py", "unsupported", "it may be flags; give its variable with --env"
-        )
+        draft.account("the word after train.py", "unsupported", "it may be flags; give its variable with --env")
     return flags
 
 
@@ -151,9 +149,7 @@ def _data(options: Options) -> None:
 def _json(text: str) -> Any:
     try:
         return (
-            json.loads(text)
-            if text.startswith(("{", "[")) and text.count("[") + text.count("{") < 30
-            else typed(text)
+            json.loads(text) if text.startswith(("{", "[")) and text.count("[") + text.count("{") < 30 else typed(text)
         )
     except ValueError:
         return text
@@ -177,9 +173,7 @@ def _reward(options: Options) -> None:
     generate = options.text("--custom-generate-function-path", "rollout.generate")
     draft.set("rollout.generate", "multi_agent" if generate == MULTI_AGENT else generate)
     if generate == MULTI_AGENT and draft.settings.get("runtime") != "upstream":
-        draft.notes.append(
-            "multi_agent is vime's version of upstream's example. It normalises rewards by prompt."
-        )
+        draft.notes.append("multi_agent is vime's version of upstream's example. It normalises rewards by prompt.")
 
 
 def _batches(options: Options) -> None:
@@ -216,9 +210,7 @@ def _lengths(options: Options) -> None:
     is_bounded = options.copy("--rollout-max-prompt-len", "data.max_prompt_tokens") is not None
     draft.set(key, context, "" if is_bounded else "prompts that leave no room for the response are dropped")
     if not is_bounded and context is None:
-        draft.set(
-            "data.max_prompt_tokens", MAX_PROMPT_TOKENS, "assumed: the script keeps prompts of any length"
-        )
+        draft.set("data.max_prompt_tokens", MAX_PROMPT_TOKENS, "assumed: the script keeps prompts of any length")
 
 
 def _engine(options: Options) -> None:
@@ -227,24 +219,17 @@ def _engine(options: Options) -> None:
         "--sglang-mem-fraction-static" if is_slime else "--vllm-gpu-memory-utilization",
         "rollout.memory_fraction",
     )
-    is_eager = options.switch(
-        "--sglang-disable-cuda-graph" if is_slime else "--vllm-enforce-eager", "rollout.eager"
-    )
+    is_eager = options.switch("--sglang-disable-cuda-graph" if is_slime else "--vllm-enforce-eager", "rollout.eager")
     if not is_slime:
         draft.set("rollout.eager", is_eager, "as in the script; graph replay has failed after weight updates")
-    sizes = [
-        options.value(f"--sglang-{name}-size", "rollout.expert_parallel", 1)
-        for name in ("ep", "expert-parallel")
-    ]
+    sizes = [options.value(f"--sglang-{name}-size", "rollout.expert_parallel", 1) for name in ("ep", "expert-parallel")]
     switches = [
         options.switch(f"--{name}", "rollout.expert_parallel")
         for name in ("vllm-enable-expert-parallel", "sglang-enable-ep-moe")
     ]
     draft.set("rollout.expert_parallel", any(switches) or sizes != [1, 1])
     key = "rollout.engine_args"
-    arguments = {
-        name: options.value(flag, key) for flag, name in _SGLANG_ARGUMENTS.items() if flag in options
-    }
+    arguments = {name: options.value(flag, key) for flag, name in _SGLANG_ARGUMENTS.items() if flag in options}
     if options.switch("--sglang-disable-radix-cache", key):
         arguments["enable_prefix_caching"] = False
     for flag in options.unread():
@@ -292,9 +277,7 @@ def _loss(options: Options) -> None:
         options.switch("--use-kl-loss", "algorithm.kl_loss_coef")
         options.copy("--kl-loss-type", "algorithm.kl_type", "k1")
     else:
-        options.drop(
-            "the KL term needs both --use-kl-loss and a coefficient above 0", "--use-kl-loss --kl-loss-*"
-        )
+        options.drop("the KL term needs both --use-kl-loss and a coefficient above 0", "--use-kl-loss --kl-loss-*")
         if options.peek("--kl-loss-coef", 0) != 0:
             draft.notes.append(
                 "--kl-loss-coef has no effect without --use-kl-loss, so there is no KL term here either."
@@ -320,10 +303,7 @@ def _eval(options: Options) -> None:
     keys = {key: value for key, value in own.items() if value}
     draft.set(
         "eval.data",
-        {
-            name: {"path": path, **keys} if keys else path
-            for name, path in zip(words[::2], words[1::2], strict=False)
-        },
+        {name: {"path": path, **keys} if keys else path for name, path in zip(words[::2], words[1::2], strict=False)},
     )
     options.copy("--eval-interval", "eval.every")
     options.copy("--n-samples-per-eval-prompt", "eval.samples_per_prompt", 1)
@@ -343,11 +323,7 @@ def _tracking(options: Options) -> None:
     names = {"project": "project", "team": "entity", "group": "group", "mode": "mode"}
     draft.set(
         "tracking.wandb",
-        {
-            key: text
-            for flag, key in names.items()
-            if (text := options.text(f"--wandb-{flag}", "tracking.wandb"))
-        },
+        {key: text for flag, key in names.items() if (text := options.text(f"--wandb-{flag}", "tracking.wandb"))},
     )
     draft.set("env.WANDB_BASE_URL", options.text("--wandb-host", "env"))
     options.words("--wandb-key", "secrets")
@@ -375,9 +351,7 @@ def _devices(options: Options, launch: Launch, hardware: str | None) -> None:
     draft.set("rollout.devices", generating)
     if type(each) is int and type(per_node) is int:
         per_node = max(each, per_node)
-    describe_cluster(
-        draft, launch, computed("the devices", operator.add, training, generating), per_node, hardware
-    )
+    describe_cluster(draft, launch, computed("the devices", operator.add, training, generating), per_node, hardware)
 
 
 def _pass_on(options: Options, launch: Launch) -> None:

@@ -20,9 +20,7 @@ CASES = [
         "vime normalises each prompt's rewards by their mean and deviation",
         "--normalize-advantages --disable-*-normalization",
     ),
-    unsupported(
-        "vime does not correct for the engine's probabilities", "--use-tis --tis-* --use-rollout-logprobs"
-    ),
+    unsupported("vime does not correct for the engine's probabilities", "--use-tis --tis-* --use-rollout-logprobs"),
     unsupported("vime has no dual clipping", "--eps-clip-c"),
     unsupported("vime has no distillation", "--use-opd --opd-*"),
     unsupported("vime does not train draft heads", "--enable-mtp-training --mtp-*"),
@@ -37,9 +35,7 @@ CASES = [
         "--fp16 --fp8-* --sglang-quantization --sglang-kv-cache-dtype --sglang-dtype",
     ),
     unsupported("this file is not read", "--sglang-config --vllm-config --megatron-config-path"),
-    unsupported(
-        "it changes what the engine answers", "--sglang-*-parser --sglang-*lora* --sglang-json-model-*"
-    ),
+    unsupported("it changes what the engine answers", "--sglang-*-parser --sglang-*lora* --sglang-json-model-*"),
     unsupported("vime's engines are vLLM's", "--rollout-backend", unless="vllm"),
     OTHER_FAMILY,
     UNREAD_SHAPE,
@@ -62,9 +58,7 @@ CASES = [
         "vime packs samples up to train.max_tokens_per_device",
         "--*micro-batch-size --log-probs-* --data-pad-*",
     ),
-    dropped(
-        "a resume restores the optimizer too", "--no-load-optim --no-load-rng --no-save-optim --finetune"
-    ),
+    dropped("a resume restores the optimizer too", "--no-load-optim --no-load-rng --no-save-optim --finetune"),
     dropped("train.py does not know it either", "--use-transformer-engine --max-num-steps"),
     dropped("it tunes SGLang, and vLLM has no setting that means the same", "--sglang-*"),
     dropped(

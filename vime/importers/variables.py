@@ -11,9 +11,7 @@ from vime.spec.placeholders import placeholder
 from vime.spec.rules.variables import NEVER_READ, SHELL_NAMES
 
 _CASES = [
-    derived(
-        "from cluster", " ".join(VISIBLE_DEVICES) + " RAY_EXPERIMENTAL_NOSET_* HCCL_IF_* *_SOCKET_IFNAME"
-    ),
+    derived("from cluster", " ".join(VISIBLE_DEVICES) + " RAY_EXPERIMENTAL_NOSET_* HCCL_IF_* *_SOCKET_IFNAME"),
     derived("from cluster", "HCCL_*_SOCKET_PORT_RANGE *_HOST_IP no_proxy NO_PROXY"),
     derived("as the job starts", " ".join([*CLEARED_VARIABLES, *RUN_TIME_VARIABLES])),
     derived(
@@ -36,13 +34,9 @@ _CASES = [
         "it only changes logging",
         "RAY_DEDUP_LOGS RAY_LOGGING_LEVEL RAY_DEBUG TRANSFORMERS_NO_ADVISORY_WARNINGS ASCEND_COREDUMP_SIGNAL",
     ),
-    dropped(
-        "a proxy belongs to the launching shell", "[hH][tT][tT][pP]*_[pP][rR][oO][xX][yY] all_proxy ALL_PROXY"
-    ),
+    dropped("a proxy belongs to the launching shell", "[hH][tT][tT][pP]*_[pP][rR][oO][xX][yY] all_proxy ALL_PROXY"),
 ]
-_FRAMEWORK_FOLDERS = re.compile(
-    r"megatron|mindspeed|mbridge|sglang|vllm|/ascend|site-packages", re.IGNORECASE
-)
+_FRAMEWORK_FOLDERS = re.compile(r"megatron|mindspeed|mbridge|sglang|vllm|/ascend|site-packages", re.IGNORECASE)
 
 
 def import_variables(draft: Draft, env: dict[str, str]) -> None:
@@ -81,6 +75,4 @@ def _import_python_path(draft: Draft, search_path: str) -> None:
     elif draft.settings.get("runtime") != "upstream":
         draft.set("python_path", [placeholder("the folder that holds the functions' modules")])
     if draft.settings.get("runtime") != "upstream":
-        draft.notes.append(
-            "Functions keep their signatures, but their imports may need porting: see docs/hooks.md."
-        )
+        draft.notes.append("Functions keep their signatures, but their imports may need porting: see docs/hooks.md.")

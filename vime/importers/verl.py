@@ -48,21 +48,15 @@ def import_verl(draft: Draft, launch: Launch, hardware: str | None) -> None:
     overrides, config = _overrides(draft, launch.arguments)
     options = Options(draft, overrides, "verl")
     if launch.entry != "verl.trainer.main_ppo":
-        draft.account(
-            launch.entry, "unsupported", "its loop and its defaults are not those of verl's main_ppo"
-        )
+        draft.account(launch.entry, "unsupported", "its loop and its defaults are not those of verl's main_ppo")
     if config not in _CONFIGS:
         draft.account(f"--config-name={config}", "unsupported", "the settings in this file are not read")
     if "algorithm.adv_estimator" not in options:
-        draft.account(
-            "algorithm.adv_estimator=gae", "unsupported", "verl's default has a critic, and vime has GRPO"
-        )
+        draft.account("algorithm.adv_estimator=gae", "unsupported", "verl's default has a critic, and vime has GRPO")
     draft.set("placement", "colocated")
     for name, key, default in _COPIED:
         options.copy(name, key, default)
-    strategy = options.value(
-        f"{_ACTOR}.strategy", "train.backend", "megatron" if "megatron" in config else "fsdp"
-    )
+    strategy = options.value(f"{_ACTOR}.strategy", "train.backend", "megatron" if "megatron" in config else "fsdp")
     (_megatron if strategy == "megatron" else _fsdp)(options)
     for part in (_data, _batches, _optimizer, _engine, _loss, _eval, _output, _tracking):
         part(options)
@@ -85,9 +79,7 @@ def _overrides(draft: Draft, words: list[str]) -> tuple[dict[str, list[str]], st
             values[name.lstrip("+")] = _unquoted(value)
         elif word.strip():
             shown = name if has_placeholder(name) or name.startswith(("-", "~")) else "a loose word"
-            draft.account(
-                shown, "unsupported", "this is not read as an override; a variable can be given with --env"
-            )
+            draft.account(shown, "unsupported", "this is not read as an override; a variable can be given with --env")
 
     def resolved(match: re.Match[str]) -> str:
         value = values.get(match[1], "$")
@@ -129,22 +121,14 @@ def _data(options: Options) -> None:
     rewards = {_reward_of(path) for path in paths}
     if "custom_reward_function.path" in options:
         draft.set("reward.function", placeholder("the dotted path of a `def score(args, sample)`"))
-        for name in filter(
-            options.__contains__, ("custom_reward_function.path", "custom_reward_function.name")
-        ):
-            options.refuse(
-                name, "verl calls a reward function with other arguments; docs/hooks.md shows vime's"
-            )
+        for name in filter(options.__contains__, ("custom_reward_function.path", "custom_reward_function.name")):
+            options.refuse(name, "verl calls a reward function with other arguments; docs/hooks.md shows vime's")
     elif len(rewards) == 1 and None not in rewards:
-        draft.set(
-            "reward", rewards.pop(), "assumed from the file's name: verl goes by each row's data_source"
-        )
+        draft.set("reward", rewards.pop(), "assumed from the file's name: verl goes by each row's data_source")
     else:
         draft.set("reward", placeholder("the scorer that the rows' data_source selects in verl"))
         if len(rewards - {None}) > 1:
-            draft.account(
-                "data.train_files of several kinds", "unsupported", "vime scores all rows with one reward"
-            )
+            draft.account("data.train_files of several kinds", "unsupported", "vime scores all rows with one reward")
     prefix = "data.apply_chat_template_kwargs."
     names = [name for name in options.unread() if name.startswith(prefix)]
     draft.set(
@@ -213,9 +197,7 @@ def _megatron(options: Options) -> None:
         None if recompute == "full" else recompute,
         options.if_default(f"{config}.recompute_granularity"),
     )
-    options.copy(
-        f"{_ACTOR}.optim.override_optimizer_config.optimizer_cpu_offload", "train.offload.optimizer", False
-    )
+    options.copy(f"{_ACTOR}.optim.override_optimizer_config.optimizer_cpu_offload", "train.offload.optimizer", False)
     if options.value(f"{megatron}.use_dist_checkpointing", "model.weights") is True:
         draft.set("model.weights", _paths(options, f"{megatron}.dist_checkpointing_path", "model.weights")[0])
     else:
@@ -253,9 +235,7 @@ def _engine(options: Options) -> None:
         options.value(f"{_ROLLOUT}.expert_parallel_size", "rollout.expert_parallel", 1) != 1,
     )
     arguments = {
-        name: options.value(f"{_ROLLOUT}.{name}", key)
-        for name in _ENGINE_ARGUMENTS
-        if f"{_ROLLOUT}.{name}" in options
+        name: options.value(f"{_ROLLOUT}.{name}", key) for name in _ENGINE_ARGUMENTS if f"{_ROLLOUT}.{name}" in options
     }
     for override in options.unread():
         name, *inner = override.removeprefix(prefix).split(".")
@@ -285,9 +265,7 @@ def _loss(options: Options) -> None:
         draft.set("algorithm.clip_high", high, options.if_default(f"{_ACTOR}.clip_ratio_high"))
     dual = options.peek(f"{_ACTOR}.clip_ratio_c", 3)
     if isinstance(dual, int | float) and dual >= 3:
-        draft.notes.append(
-            f"verl also clips a ratio above {dual} where the advantage is negative. vime does not."
-        )
+        draft.notes.append(f"verl also clips a ratio above {dual} where the advantage is negative. vime does not.")
         options.drop("vime has no dual clipping, which rarely acts at this value", f"{_ACTOR}.clip_ratio_c")
     _choice(options, f"{_ACTOR}.loss_agg_mode", "algorithm.loss_average", _LOSS_AVERAGES, "token-mean")
     is_on = options.value(f"{_ACTOR}.use_kl_loss", "algorithm.kl_loss_coef", False)
@@ -326,9 +304,7 @@ def _eval(options: Options) -> None:
     options.copy(f"{sampling}.n", "eval.samples_per_prompt", 1)
     if options.value(f"{sampling}.do_sample", "eval.temperature", False) is False:
         draft.set("eval.temperature", 0, options.if_default(f"{sampling}.do_sample"))
-        options.drop(
-            "evaluation is greedy without val_kwargs.do_sample", f"{sampling}.temperature {sampling}.top_?"
-        )
+        options.drop("evaluation is greedy without val_kwargs.do_sample", f"{sampling}.temperature {sampling}.top_?")
     else:
         options.copy(f"{sampling}.temperature", "eval.temperature", 0)
         options.copy(f"{sampling}.top_p", "eval.top_p", 1 if "rollout.top_p" in draft.settings else None)
@@ -358,6 +334,4 @@ def _tracking(options: Options) -> None:
             draft.set(f"tracking.{logger}", {"project": project}, options.if_default("trainer.logger"))
             add_secret(draft, f"{logger.upper()}_API_KEY")
         elif logger != "console":
-            draft.account(
-                f"the logger {logger}", "dropped", "vime writes metrics.jsonl, and has no such tracker"
-            )
+            draft.account(f"the logger {logger}", "dropped", "vime writes metrics.jsonl, and has no such tracker")

@@ -8,9 +8,7 @@ CASES = [
     unsupported("vime has GRPO alone, and no critic", "algorithm.adv_estimator", unless="grpo"),
     unsupported("vime has GRPO alone, and no critic", "critic.enable trainer.critic_warmup", unless=_OFF),
     unsupported("vime has no KL penalty in the reward", "algorithm.use_kl_in_reward", unless=_OFF),
-    unsupported(
-        "vime divides advantages by their deviation", "algorithm.norm_adv_by_std_in_grpo", unless="true"
-    ),
+    unsupported("vime divides advantages by their deviation", "algorithm.norm_adv_by_std_in_grpo", unless="true"),
     unsupported(
         "vime trains on every group that it generates",
         "algorithm.filter_groups.enable *.over_sample_rate",
@@ -21,25 +19,17 @@ CASES = [
         "*.rollout_correction.rollout_[ir]s *.rollout_correction.bypass_mode",
         unless=_OFF,
     ),
-    unsupported(
-        "vime trains all the weights", "*.model.lora_rank *.model.lora.rank *.lora_adapter_path", _OFF
-    ),
+    unsupported("vime trains all the weights", "*.model.lora_rank *.model.lora.rank *.lora_adapter_path", _OFF),
     unsupported("vime's loss is the clipped policy loss", "*.policy_loss.loss_mode", unless="vanilla"),
     unsupported("vime trains on each sample once", "*.actor.ppo_epochs", unless="1"),
     unsupported("vime's optimizer is AdamW", "*.actor.optim.optimizer", unless="adam adamw"),
-    unsupported(
-        "vime's schedules end at 0", "*.actor.optim.min_lr* *.actor.optim.lr_warmup_init", unless=_OFF
-    ),
+    unsupported("vime's schedules end at 0", "*.actor.optim.min_lr* *.actor.optim.lr_warmup_init", unless=_OFF),
     unsupported("vime has no auxiliary loss", "*.moe_aux_loss_coeff *.moe_z_loss_coeff", unless=_OFF),
     unsupported("vime samples by temperature and top_p alone", "*.top_k", unless="-1"),
     unsupported("vime always samples", "*.rollout.do_sample", unless="true"),
     unsupported("a response ends at the model's own end token", "*.rollout.ignore_eos", unless=_OFF),
-    unsupported(
-        "tools and turns need a generate function", "*.multi_turn.enable *.multi_turn.*_config_path", _OFF
-    ),
-    unsupported(
-        "vime does not replay the router", "*.router_replay.mode *_routing_replay", unless=f"disabled {_OFF}"
-    ),
+    unsupported("tools and turns need a generate function", "*.multi_turn.enable *.multi_turn.*_config_path", _OFF),
+    unsupported("vime does not replay the router", "*.router_replay.mode *_routing_replay", unless=f"disabled {_OFF}"),
     unsupported("vime does not train draft heads", "*.mtp.enable*", unless=_OFF),
     unsupported("vime trains on text alone", "data.image_key data.video_key *.freeze_vision_tower"),
     unsupported("vime has no reward model; a reward's url can call one", "reward_model.enable", unless=_OFF),
@@ -47,17 +37,11 @@ CASES = [
     unsupported("vime scores each sample by itself", "reward_model.reward_manager", unless="naive dapo"),
     unsupported("vime reads the data's rows as they are", "data.custom_cls.* data.sampler.*", unless=_OFF),
     unsupported("vime keeps the model's config.json", "*.model.override_config.*"),
-    unsupported(
-        "vime trains and generates in bfloat16", "*.dtype *.param_dtype *.torch_dtype", "bfloat16 bf16"
-    ),
+    unsupported("vime trains and generates in bfloat16", "*.dtype *.param_dtype *.torch_dtype", "bfloat16 bf16"),
     unsupported("vime trains and generates in bfloat16", "*.quantization", unless=_OFF),
-    unsupported(
-        "vime keeps its master weights in float32", "*.actor.fsdp_config.model_dtype", "fp32 float32"
-    ),
+    unsupported("vime keeps its master weights in float32", "*.actor.fsdp_config.model_dtype", "fp32 float32"),
     unsupported("verl's own colocated loop is the one that vime has", "*.hybrid_engine", unless="true"),
-    unsupported(
-        "verl's own colocated loop is the one that vime has", "async_training.* rollout.* data.gen_batch_size"
-    ),
+    unsupported("verl's own colocated loop is the one that vime has", "async_training.* rollout.* data.gen_batch_size"),
     unsupported("vime trains", "trainer.val_only", unless=_OFF),
     unsupported("a job resumes from its own output", "trainer.resume_mode", unless="auto disable"),
     dropped(

@@ -70,18 +70,13 @@ def _leave_out_device_settings(mini: Miniature) -> None:
             if argument_name(name) not in _DEVICE_ENGINE_ARGS
         },
         "train.backend_args": {
-            name: value
-            for name, value in job.train.backend_args.items()
-            if not _DEVICE_BACKEND_ARGS.search(name)
+            name: value for name, value in job.train.backend_args.items() if not _DEVICE_BACKEND_ARGS.search(name)
         },
         "env": {name: value for name, value in env.items() if not _DEVICE_VARIABLES.match(name)},
     }
     written = [job.rollout.engine_args, job.train.backend_args, env]
     left_out = [
-        f"{key}.{name}"
-        for key, names in zip(kept, written, strict=True)
-        for name in names
-        if name not in kept[key]
+        f"{key}.{name}" for key, names in zip(kept, written, strict=True) for name in names if name not in kept[key]
     ]
     if left_out:
         mini.table.unknown["device settings"] = f"{', '.join(left_out)}, which were left out"

@@ -69,9 +69,7 @@ def _chance(sample: Sample) -> float:
     return zlib.crc32(repr(sample.tokens).encode()) / 2**32
 
 
-async def generate(
-    args: HookArgs, sample: Sample, sampling_params: dict[str, Any], evaluation: bool
-) -> Episode:
+async def generate(args: HookArgs, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Episode:
     if evaluation and sample.group_index >= EVAL_PROMPTS:
         sample.reward = 0.0
         return [sample]
@@ -108,6 +106,5 @@ async def _scored_episode(
         result = await hook(origin, args, sample, sampling, **extra)
     episode = hook.checked_episode(origin, result, context.max_tokens, vocabulary)
     return episode, [
-        await args.score(each) if each.reward is None else hook.checked_reward(origin, each.reward)
-        for each in episode
+        await args.score(each) if each.reward is None else hook.checked_reward(origin, each.reward) for each in episode
     ]

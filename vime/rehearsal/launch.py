@@ -59,9 +59,7 @@ class Launch:
         path = folder.with_suffix(".yaml")
         path.write_text(yaml.safe_dump(spec, sort_keys=False), encoding="utf-8")
         report = lint([str(path)])
-        if errors := [
-            f"{found.key}: {found.message}" for found in report.findings if found.severity == "error"
-        ]:
+        if errors := [f"{found.key}: {found.message}" for found in report.findings if found.severity == "error"]:
             raise JobError(f"the job cannot be shrunk to a miniature that works: {'; '.join(errors)}")
         Folder(folder, render(report.specs[0].job)).write()
         return cls(report.specs[0].job, folder)
@@ -84,16 +82,12 @@ class Launch:
         if verdict := read_json(self.folder / VERDICT_FILE):
             raise JobError(verdict["reason"])
         if process.returncode:
-            raise JobError(
-                f"the process that tried the data and the hooks {describe_exit(process.returncode)}"
-            )
+            raise JobError(f"the process that tried the data and the hooks {describe_exit(process.returncode)}")
 
     def run(self, say: Say) -> None:
         """Passes on what the job prints, up to its verdict."""
         script = self.folder / "nodes" / nodes_of(self.job)[0].name / "launch.sh"
-        is_verdict = re.compile(
-            rf"vime: (error|{re.escape(self.job.name)} (succeeded|failed|stopped)): "
-        ).match
+        is_verdict = re.compile(rf"vime: (error|{re.escape(self.job.name)} (succeeded|failed|stopped)): ").match
         verdict: list[str] = []
         with _running(["bash", str(script)], self._environment()) as (process, lines):
             for line in lines:
@@ -113,9 +107,7 @@ class Launch:
 
 
 @contextlib.contextmanager
-def _running(
-    command: Sequence[str], env: dict[str, str]
-) -> Iterator[tuple[subprocess.Popen[bytes], Iterator[str]]]:
+def _running(command: Sequence[str], env: dict[str, str]) -> Iterator[tuple[subprocess.Popen[bytes], Iterator[str]]]:
     """If the block is interrupted, the supervisor is told to stop now, and ends every process of the job."""
     reader, writer = os.pipe()
     with open(reader, encoding="utf-8", errors="replace") as output:

@@ -69,9 +69,7 @@ class Proof:
                 f"the resume did not restore the weights: the log-probabilities after it are {gap:.1e} from "
                 f"those before it, and rounding explains {self.tolerance:.0e}"
             )
-        return (
-            f"step {self.job.train.steps} was saved, and a new launch went on within {gap:.1e} of its weights"
-        )
+        return f"step {self.job.train.steps} was saved, and a new launch went on within {gap:.1e} of its weights"
 
     def of_logprob_gap(self, has_own_function: bool) -> str:
         """The figure that the real job will be watched by."""
@@ -95,8 +93,7 @@ class Proof:
         """From the trained weights: the engines' mean distance, and that of the starting weights."""
         engines = np.concatenate([record.log_probs for record in records])
         trained, start = (
-            np.concatenate([_log_probs(model, record) for record in records])
-            for model in (self.trained, self.start)
+            np.concatenate([_log_probs(model, record) for record in records]) for model in (self.trained, self.start)
         )
         return float(np.abs(engines - trained).mean()), float(np.abs(start - trained).mean())
 

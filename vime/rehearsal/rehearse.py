@@ -40,9 +40,7 @@ def compile_launches(mini: Miniature, port_base: int) -> tuple[Launch, Launch]:
 def rehearse(job: Job, folder: Path, calls_urls: bool, say: Say) -> Table:
     """Raises a JobError that names the cause."""
     if job.runtime != "bundled":
-        raise JobError(
-            "only vime's own runtime runs on a CPU; to rehearse with it, add --set runtime=bundled"
-        )
+        raise JobError("only vime's own runtime runs on a CPU; to rehearse with it, add --set runtime=bundled")
     cpu.require_backends(job)
     mini = derive(job, folder, calls_urls)
     settings = Settings.model_validate_json(mini.changes["env"][SETTINGS_VARIABLE])

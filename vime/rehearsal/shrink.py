@@ -102,9 +102,7 @@ def _shrink_length(mini: Miniature) -> None:
     mini.changes |= changes
     length = f"{job.train.steps} steps" if job.train.steps else f"{job.train.epochs} epochs"
     mini.table.shrunk["length"] = f"{length} -> {STEPS} steps, and one more after the resume"
-    mini.table.replaced["learning rate"] = (
-        f"{job.train.optimizer.lr:g} -> {LEARNING_RATE:g}, so that the weights move"
-    )
+    mini.table.replaced["learning rate"] = f"{job.train.optimizer.lr:g} -> {LEARNING_RATE:g}, so that the weights move"
 
 
 def _change(real: int, small: int) -> str:

@@ -77,9 +77,7 @@ def _reward(mini: Miniature, topic: str, reward: Reward, calls_urls: bool) -> An
     if not isinstance(reward, CustomReward):
         return reward
     if reward.url and not calls_urls:
-        mini.table.replaced[topic] = (
-            "a comparison with the label for the URL, which only --call-reward-url calls"
-        )
+        mini.table.replaced[topic] = "a comparison with the label for the URL, which only --call-reward-url calls"
     elif reward.function and (why := _why_absent(mini, reward.function)):
         mini.table.replaced[topic] = f"a comparison with the label for {why}"
     else:

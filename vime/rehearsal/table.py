@@ -28,9 +28,7 @@ class Table:
             break_on_hyphens=False,
         )
         blocks = (
-            "\n".join(
-                [title, *(wrapper.fill(f"  {topic}".ljust(indent) + text) for topic, text in rows.items())]
-            )
+            "\n".join([title, *(wrapper.fill(f"  {topic}".ljust(indent) + text) for topic, text in rows.items())])
             for title, rows in sections.items()
             if rows
         )

@@ -31,9 +31,7 @@ _CHAT_TEMPLATE = (
 )
 
 
-def use_tiny_model(
-    mini: Miniature, settings: dict[str, Any] | None = None, tries_tokenizer: bool = True
-) -> None:
+def use_tiny_model(mini: Miniature, settings: dict[str, Any] | None = None, tries_tokenizer: bool = True) -> None:
     """`settings` replace those of the tiny config.json."""
     job, real = mini.job, _local_folder(mini.job.model.path)
     tokenizer = _tokenizer(mini, real) if tries_tokenizer else _byte_tokenizer()

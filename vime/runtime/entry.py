@@ -31,7 +31,5 @@ def reporting_verdict(job_file: Path) -> Iterator[None]:
     except Exception as error:
         logging.getLogger("vime").debug("a fault in vime", exc_info=True)
         traceback.print_exc()
-        verdict = failure(
-            f"a fault in vime itself, whose traceback is above: {type(error).__name__}: {error}"
-        )
+        verdict = failure(f"a fault in vime itself, whose traceback is above: {type(error).__name__}: {error}")
     write_whole(job_file.with_name(VERDICT_FILE), json.dumps(verdict.as_dict()))

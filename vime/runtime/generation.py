@@ -108,9 +108,7 @@ class Generator:
         elif not is_the_rows and (problem := token_problem(sample.tokens, self.vocabulary_size)):
             raise ValueError(f"the sample has {problem}")
 
-    def _request(
-        self, context: Context, params: SamplingParams, tokens: list[int], room: int
-    ) -> dict[str, Any]:
+    def _request(self, context: Context, params: SamplingParams, tokens: list[int], room: int) -> dict[str, Any]:
         return {
             "seed": context.next_seed(tokens) if params.seed is None else params.seed,
             "stop_token_ids": [*self._stop_tokens, *params.stop_token_ids],

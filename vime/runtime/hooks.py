@@ -73,9 +73,7 @@ class Hook:
         if getattr(value, "ndim", None) == 0:
             value = value.item()
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
-            raise JobError(
-                f"{self.name} gave the reward {value!r:.200} on {origin}; it must be a finite number"
-            )
+            raise JobError(f"{self.name} gave the reward {value!r:.200} on {origin}; it must be a finite number")
         return float(value)
 
     def checked_episode(self, origin: str, result: Any, max_tokens: int, vocabulary_size: int) -> Episode:

@@ -16,9 +16,7 @@ def load_model(folder: Path, dtype: torch.dtype | str, **options: Any) -> Any:
     """transformers would fill a missing weight with random numbers and only warn."""
     disable_progress_bar()
     try:
-        model, info = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, output_loading_info=True, **options
-        )
+        model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     except (OSError, ValueError) as error:
         raise JobError(f"{folder} is not a Hugging Face model that can be loaded: {error}") from None
     if missing := sorted(info["missing_keys"]):

@@ -44,20 +44,13 @@ def start_logging(output: Output) -> None:
 
 class Journal:
     def __init__(
-        self,
-        output: Output,
-        attempt: str,
-        steps_done: int,
-        num_steps: int,
-        listeners: Sequence[Listener] = (),
+        self, output: Output, attempt: str, steps_done: int, num_steps: int, listeners: Sequence[Listener] = ()
     ) -> None:
         self.output, self.attempt, self.num_steps, self.listeners = output, attempt, num_steps, listeners
         self.require_ownership()
         records.update_status(output.root, state="running", step=steps_done, steps=num_steps)
         bar_format = "step {n}/{total} {bar} {remaining} left{postfix}"
-        self.bar = tqdm(
-            initial=steps_done, total=num_steps, bar_format=bar_format, disable=None, dynamic_ncols=True
-        )
+        self.bar = tqdm(initial=steps_done, total=num_steps, bar_format=bar_format, disable=None, dynamic_ncols=True)
 
     def require_ownership(self) -> None:
         if not records.owns(self.output.root, self.attempt):
@@ -73,9 +66,7 @@ class Journal:
         if step:
             step_log.info(
                 "step {step}/{num_steps}  reward {reward:.3f}  loss {loss:.4f}  grad_norm {grad_norm:.3g}  "
-                "logprob_gap {logprob_gap:.1e}  {step_seconds:.1f} s".format(
-                    num_steps=self.num_steps, **metrics
-                )
+                "logprob_gap {logprob_gap:.1e}  {step_seconds:.1f} s".format(num_steps=self.num_steps, **metrics)
             )
             self.bar.set_postfix_str(f"reward {metrics['reward']:.2f}", refresh=False)
             self.bar.update()
@@ -86,13 +77,7 @@ class Journal:
 
     def _keep_samples(self, step: int, groups: list[Group]) -> None:
         lines = [
-            {
-                "prompt": s.prompt,
-                "response": s.response,
-                "label": s.label,
-                "reward": s.reward,
-                "status": s.status.value,
-            }
+            {"prompt": s.prompt, "response": s.response, "label": s.label, "reward": s.reward, "status": s.status.value}
             for group in groups[:PROMPTS_KEPT]
             for s in [sample for episode in group for sample in episode][:SAMPLES_KEPT]
         ]

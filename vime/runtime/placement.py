@@ -48,9 +48,7 @@ class Actor:
                 raise type(cause)(str(cause) if is_named else f"{self.name}: {cause}") from None
             raise JobError(f"{self.name} could not start: {type(cause).__name__}: {cause}") from None
         except RayError as error:
-            cause = (
-                "its node is down" if "node has died" in str(error) else "it was killed, or ran out of memory"
-            )
+            cause = "its node is down" if "node has died" in str(error) else "it was killed, or ran out of memory"
             raise ActorDied(f"{self.name} died: {cause}. See {self.log}") from None
 
 

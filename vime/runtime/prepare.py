@@ -24,9 +24,7 @@ def check_start(job: Job, flags: list[str], verifies: bool = True) -> Start:
         root, model = Output.of(job).root, Output.of(job).model
         if read_json(root / STATUS).get("state") in ("starting", "running"):  # killed at the very end
             update_status(root, state="succeeded", reason=f"the model is in {model}")
-        raise Verdict(
-            "succeeded", f"it had already finished, at step {start.manifest.step}; the model is in {model}"
-        )
+        raise Verdict("succeeded", f"it had already finished, at step {start.manifest.step}; the model is in {model}")
     return start
 
 

@@ -53,9 +53,7 @@ class Rollout:
 
     def _context(self, task: Task, prompt: Prompt, index: int) -> Context:
         max_tokens = self.job.rollout.max_context_tokens
-        if (
-            task.is_evaluation
-        ):  # the engines have room for its longer responses, and the trainer never sees them
+        if task.is_evaluation:  # the engines have room for its longer responses, and the trainer never sees them
             max_tokens = max(max_tokens, len(prompt.tokens) + task.settings.max_response_tokens)
         return Context(task, prompt, (self.job.seed, task.name, index), max_tokens, self.progress)
 

@@ -134,9 +134,7 @@ class Run:
         for name, (data, reward) in self.inputs.eval_sets.items():
             # The same seeds at every step, so that a change in the score is a change in the model.
             task, prompts = Task(f"eval {name}", self.job.eval, reward), [data[i] for i in range(len(data))]
-            scores[f"eval/{name}"] = mean_reward(
-                await self._unless_stopped(self.rollout.sample(task, prompts))
-            )
+            scores[f"eval/{name}"] = mean_reward(await self._unless_stopped(self.rollout.sample(task, prompts)))
         return scores
 
     def is_checkpoint_due(self) -> bool:
@@ -175,6 +173,4 @@ class Run:
 
     def _manifest(self, step: int) -> Manifest:
         position = self.start.data_position + (step - self.start.step) * self.job.rollout.prompts_per_step
-        return self.start.model_copy(
-            update={"step": step, "data_position": position, "metrics": self.metrics}
-        )
+        return self.start.model_copy(update={"step": step, "data_position": position, "metrics": self.metrics})

@@ -27,25 +27,13 @@ class Status:
         is_alive = root.is_dir() and is_locked(root)
         fields = read_json(root / STATUS)
         if "state" not in fields:
-            raise JobError(
-                f"{root} has no readable {STATUS}; give a job's output, which is <output_root>/<name>"
-            )
+            raise JobError(f"{root} has no readable {STATUS}; give a job's output, which is <output_root>/<name>")
         state, reason = fields["state"], fields.get("reason")
         if state in ("starting", "running") and not is_alive:
             head = f"the head, {fields['head']}," if "head" in fields else "the head"
             reason = f"it died without a word while {state}: {head} went down, or its supervisor was killed"
             state = "failed"
         elif is_alive and state != "running":
-            state, reason = (
-                "starting",
-                None,
-            )  # the file is still the last start's, while its checkpoint is verified
+            state, reason = ("starting", None)  # the file is still the last start's, while its checkpoint is verified
         checkpoint = next(iter(saved_checkpoints(output)), None)
-        return cls(
-            state,
-            reason,
-            fields.get("step", 0),
-            fields.get("steps"),
-            read_metrics(output.metrics),
-            checkpoint,
-        )
+        return cls(state, reason, fields.get("step", 0), fields.get("steps"), read_metrics(output.metrics), checkpoint)

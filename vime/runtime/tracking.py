@@ -120,9 +120,7 @@ class Tracking:
         os.makedirs(folder, exist_ok=True)
         # Not SummaryWriter: its thread hides a failed write, and then blocks the job once its queue is full.
         # Readers take the files in the order of their names, even those of one second.
-        writer = EventsWriter(
-            os.path.join(os.path.abspath(folder), "events"), f".{len(os.listdir(folder)):04}"
-        )
+        writer = EventsWriter(os.path.join(os.path.abspath(folder), "events"), f".{len(os.listdir(folder)):04}")
 
         def write(step: int, **content: Any) -> None:
             writer.write_event(Event(wall_time=time.time(), step=step, **content))
@@ -180,8 +178,7 @@ class Tracking:
             settings=swanlab.Settings(interactive=False, probe=probes, terminal={"proxy_type": "none"}),
         )
         return _Tracker(
-            run.log,
-            lambda has_failed: run.finish("crashed", "the job failed") if has_failed else run.finish(),
+            run.log, lambda has_failed: run.finish("crashed", "the job failed") if has_failed else run.finish()
         )
 
     def _config(self) -> dict[str, Any]:

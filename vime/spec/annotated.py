@@ -18,9 +18,7 @@ def annotated_yaml(spec: Spec) -> str:
     for node in data["cluster"].get("nodes", ()):
         if node["devices"] == data["cluster"]["devices"] and len(data["cluster"]["nodes"]) > 1024:
             del node["devices"]  # repeated for each, they would pass the limit on values
-    lines = (
-        f"{text:{_COMMENT_COLUMN}}  # {origin}" if origin else text for text, origin in _lines(spec, data, ())
-    )
+    lines = (f"{text:{_COMMENT_COLUMN}}  # {origin}" if origin else text for text, origin in _lines(spec, data, ()))
     return "\n".join(lines) + "\n"
 
 

@@ -119,9 +119,7 @@ def _train(job: Job, num_devices: int) -> Train:
 
 
 def _algorithm(algorithm: Algorithm) -> Algorithm:
-    return _fill(
-        algorithm, clip_high=algorithm.clip_low if "clip_low" in algorithm.model_fields_set else CLIP_HIGH
-    )
+    return _fill(algorithm, clip_high=algorithm.clip_low if "clip_low" in algorithm.model_fields_set else CLIP_HIGH)
 
 
 def _eval(job: Job, evaluation: Eval) -> Eval:

@@ -25,9 +25,7 @@ def shared_variables(job: Job, ports: PortLayout) -> list[Variable]:
             Variable("HCCL_HOST_SOCKET_PORT_RANGE", str(ports.hccl_host), "HCCL keeps to the job's ports."),
             Variable("HCCL_NPU_SOCKET_PORT_RANGE", str(ports.hccl_npu), "Unset, groups on one device clash."),
             Variable("HCCL_CONNECT_TIMEOUT", "1800", "Ranks finish loading a large model minutes apart."),
-            Variable(
-                "PYTORCH_NPU_ALLOC_CONF", "expandable_segments:False", "Sleep mode and IPC need it off."
-            ),
+            Variable("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:False", "Sleep mode and IPC need it off."),
             Variable("VLLM_ASCEND_ENABLE_NZ", "0", "Weights in the NZ format cannot be updated."),
             Variable("VLLM_USE_AOT_COMPILE", "0", "Off wherever weight updates are known to work."),
             Variable("DISABLE_L2_CACHE", "1", "CANN's argument cache is off in those jobs too."),
@@ -37,9 +35,7 @@ def shared_variables(job: Job, ports: PortLayout) -> list[Variable]:
         variables.append(Variable("VLLM_NO_USAGE_STATS", "1", "Nor does vLLM send a report."))
         if events := job.tracking.tensorboard:
             folder = events.path or posixpath.join(job.output, "tensorboard")
-            variables.append(
-                Variable("TENSORBOARD_DIR", folder, "Where train.py's actors write their events.")
-            )
+            variables.append(Variable("TENSORBOARD_DIR", folder, "Where train.py's actors write their events."))
     return variables
 
 

@@ -46,6 +46,4 @@ class JobFile(Section):
             raise JobFileError(f"{path} is not a compiled job ({cause}); compile the spec again") from None
 
     def to_json(self) -> str:
-        return (
-            json.dumps(self.model_dump(mode="json", exclude_none=True), indent=2, ensure_ascii=False) + "\n"
-        )
+        return json.dumps(self.model_dump(mode="json", exclude_none=True), indent=2, ensure_ascii=False) + "\n"

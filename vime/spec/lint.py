@@ -51,8 +51,6 @@ def _duplicate_names(specs: Sequence[Spec]) -> Iterator[Finding]:
     owners: dict[str, Spec] = {}
     for spec in specs:
         if (owner := owners.setdefault(spec.job.name, spec)) is not spec:
-            message = (
-                f"{spec.tree.position.file} and {owner.tree.position.file} are both named {spec.job.name}"
-            )
+            message = f"{spec.tree.position.file} and {owner.tree.position.file} are both named {spec.job.name}"
             hint = "give each job its own name"
             yield Finding(spec.position("name"), "error", "duplicate-name", "name", message, hint)

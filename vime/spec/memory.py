@@ -70,13 +70,9 @@ def count_parameters(shape: Architecture, layers: range | None = None, tensor: i
     split = len(layers) * (2 * hidden * (queries + keys) + has_qkv_bias * (queries + 2 * keys))
     split += num_dense * shape.intermediate_size * (3 * hidden + 2 * shape.mlp_bias)
     split += num_embeddings * shape.vocab_size * hidden
-    whole = len(layers) * (
-        hidden * (2 + shape.attention_bias) + 2 * shape.head_dim * shape.family.has_qk_norm
-    )
+    whole = len(layers) * (hidden * (2 + shape.attention_bias) + 2 * shape.head_dim * shape.family.has_qk_norm)
     whole += hidden * (num_dense * shape.mlp_bias + num_sparse * shape.num_experts + is_last)
-    return Parameters(
-        split // tensor + whole, num_sparse * shape.num_experts * 3 * hidden * shape.expert_size
-    )
+    return Parameters(split // tensor + whole, num_sparse * shape.num_experts * 3 * hidden * shape.expert_size)
 
 
 def training(job: Job, shape: Architecture) -> Phase:
@@ -203,9 +199,7 @@ def _tokens_per_device(job: Job) -> float:
 def _activations(job: Job, shape: Architecture, layers_in_flight: int) -> float:
     parallel, size = job.train.parallel, _item_size(job)
     queries, keys = (n * shape.head_dim for n in (shape.num_attention_heads, shape.num_key_value_heads))
-    width = (
-        shape.expert_size * (shape.num_experts_per_tok or 1) if shape.num_experts else shape.intermediate_size
-    )
+    width = shape.expert_size * (shape.num_experts_per_tok or 1) if shape.num_experts else shape.intermediate_size
     routed = 2 * shape.hidden_size * (shape.num_experts_per_tok or 1) * bool(shape.num_experts)
     norm_bytes = 8 + size  # two float32 tensors and the result
     stream = shape.hidden_size / (parallel.tensor if parallel.sequence else 1)

@@ -40,6 +40,4 @@ def _unfilled(node: Node, path: KeyPath) -> Iterator[Fault]:
             yield from _unfilled(item, (*path, index))
     elif node.value and (match := _PLACEHOLDER.search(node.value)):
         key, hint = dotted(path), f"write {match[1]} in its place"
-        yield Fault(
-            Finding(node.position, "error", "placeholder", key, f"{key} is not filled in", hint), path, path
-        )
+        yield Fault(Finding(node.position, "error", "placeholder", key, f"{key} is not filled in", hint), path, path)

@@ -45,9 +45,7 @@ def rule_page(page: Page) -> str:
         severity += f", with `runtime: {page.runtime}` only"
     blocks = [f"{severity}. {page.summary}", textwrap.fill(page.reason, 100, break_on_hyphens=False)]
     if page.example("Fails"):
-        blocks.append(
-            f"    fails:   {_flags(page.example('Fails'))}\n    passes:  {_flags(page.example('Passes'))}"
-        )
+        blocks.append(f"    fails:   {_flags(page.example('Fails'))}\n    passes:  {_flags(page.example('Passes'))}")
     return "\n\n".join(blocks) + "\n"
 
 

@@ -32,6 +32,4 @@ def _nullable(key: dict[str, Any]) -> dict[str, Any]:
     if isinstance(key.get("additionalProperties"), dict):
         key["additionalProperties"] = _nullable(key["additionalProperties"])
     options = key["anyOf"] if set(key) == {"anyOf"} else key["oneOf"] if set(key) == {"oneOf"} else [key]
-    return notes | {
-        "anyOf": [*(option for option in options if option != {"type": "null"}), {"type": "null"}]
-    }
+    return notes | {"anyOf": [*(option for option in options if option != {"type": "null"}), {"type": "null"}]}

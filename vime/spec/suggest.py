@@ -41,9 +41,7 @@ def is_about_layout(rule: str) -> bool:
 def suggest(spec: Spec, count: int = 3) -> list[Suggestion]:
     """The cheapest first. Each has been loaded from its flags and put to every rule."""
     job, shape = spec.job, spec.job.model.shape
-    if not shape or any(
-        found.severity == "error" and not is_about_layout(found.rule) for found in check(job)
-    ):
+    if not shape or any(found.severity == "error" and not is_about_layout(found.rule) for found in check(job)):
         return []
     suggestions: dict[tuple[Any, ...], Suggestion] = {}
     for kind, changes in islice(_fitting(job, shape, suggestions), _MAX_TRIALS):
@@ -110,13 +108,9 @@ def _engines(job: Job, shape: Architecture) -> Iterator[Changes]:
 def _trainers(job: Job, shape: Architecture, devices: int) -> Iterator[tuple[float, Changes]]:
     """Each with a cost: the devices that one copy of the model takes, scaled for what else slows it."""
     recomputes = {"full": 1.5, job.train.recompute: 1.0}
-    for (cost, degrees), offload, recompute in product(
-        _degrees(job, shape, devices), (False, True), recomputes
-    ):
+    for (cost, degrees), offload, recompute in product(_degrees(job, shape, devices), (False, True), recomputes):
         least = -(-longest_sample(job) // degrees["context"])
-        budgets = {least: 1.9} | (
-            {max(least, job.train.max_tokens_per_device): 1} if degrees["context"] == 1 else {}
-        )
+        budgets = {least: 1.9} | ({max(least, job.train.max_tokens_per_device): 1} if degrees["context"] == 1 else {})
         for budget, budget_cost in budgets.items():
             changes: Changes = {f"train.parallel.{name}": value for name, value in degrees.items()}
             changes |= {"train.offload.optimizer": offload, "train.recompute": recompute}
@@ -163,13 +157,9 @@ def _trainers_that_fit(job: Job, shape: Architecture, ranked: list[Changes]) -> 
 
 def _overrides(spec: Spec, changes: Changes) -> list[str]:
     """Only what differs. A key whose default follows a changed one is always given."""
-    differing = {
-        key: value for key, value in changes.items() if reduce(getattr, key.split("."), spec.job) != value
-    }
+    differing = {key: value for key, value in changes.items() if reduce(getattr, key.split("."), spec.job) != value}
     if "train.devices" in differing:
         differing["rollout.devices"] = changes["rollout.devices"]
-    if differing.pop("train.parallel.sequence", None) is not None and spec.is_written(
-        "train.parallel.sequence"
-    ):
+    if differing.pop("train.parallel.sequence", None) is not None and spec.is_written("train.parallel.sequence"):
         differing["train.parallel.sequence"] = "auto"
     return [f"{key}={'null' if value is None else str(value).lower()}" for key, value in differing.items()]

@@ -79,9 +79,7 @@ def _unknown_null_keys(node: Node, path: KeyPath) -> Iterator[KeyPath]:
 def _unknown_key(tree: Node, path: KeyPath) -> Fault:
     entry = tree.find(path[:-1])[0].node.child(path[-1])
     key, meant = dotted(path), _nearest_key(path)
-    hint = (
-        f"did you mean {dotted(meant)}?" if meant else f"the keys here are {', '.join(_keys_at(path[:-1]))}"
-    )
+    hint = f"did you mean {dotted(meant)}?" if meant else f"the keys here are {', '.join(_keys_at(path[:-1]))}"
     position = entry.key_position if entry else tree.position
     finding = Finding(position, "error", "unknown-key", key, f"unknown key {key}", hint)
     return Fault(finding, path, meant or path[:-1])
@@ -126,11 +124,7 @@ def _expectation(error: ErrorDetails) -> tuple[str, str | None]:
         if bound in context:
             return f"{words} {context[bound]}", None
     if kind in ("too_short", "too_long"):
-        limit = (
-            f"at least {context['min_length']:,}"
-            if kind == "too_short"
-            else f"at most {context['max_length']:,}"
-        )
+        limit = f"at least {context['min_length']:,}" if kind == "too_short" else f"at most {context['max_length']:,}"
         return f"a {'map' if context['field_type'] == 'Dictionary' else 'list'} of {limit}", None
     return _EXPECTED.get(kind.split("_")[0], "another value"), None
 

@@ -118,9 +118,7 @@ def cover_every_range(_):
     for first, end in itertools.combinations(range(19), 2):
         whole, expected = torch.zeros(2, 8, 9), torch.zeros(2, 8, 9)
         for block in lower_half.state_blocks("m", parameter.flatten()[first:end], first):
-            place = tuple(
-                slice(at, at + size) for at, size in zip(block.offset, block.data.shape, strict=True)
-            )
+            place = tuple(slice(at, at + size) for at, size in zip(block.offset, block.data.shape, strict=True))
             whole[place] += block.data
         expected[1, 4:7, 3:6] = (parameter * (parameter > first) * (parameter <= end))[3:]
         assert torch.equal(whole, expected), (first, end)

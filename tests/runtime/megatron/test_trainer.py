@@ -139,17 +139,13 @@ def test_bad_backend_arguments_are_refused(models, arguments, message):
 @pytest.mark.heavy
 def test_a_split_that_cannot_work_is_refused(models):
     assert_refused(megatron_job(models["dense"], 3, tensor=3), "Megatron refuses .*num_attention_heads")
-    assert_refused(
-        megatron_job(models["moe"], 2, tensor=2, sequence=False), ".* needs train.parallel.sequence"
-    )
+    assert_refused(megatron_job(models["moe"], 2, tensor=2, sequence=False), ".* needs train.parallel.sequence")
 
 
 @pytest.mark.heavy
 def test_weights_that_do_not_fit_are_refused(models, tmp_path):
     other = {"model.reference": models["tied"]}
-    assert_refused(
-        megatron_job(models["dense"], 1, other), ".* do not fit model.path: num_layers is 4, not 2"
-    )
+    assert_refused(megatron_job(models["dense"], 1, other), ".* do not fit model.path: num_layers is 4, not 2")
     shutil.copytree(models["dense"], tmp_path, dirs_exist_ok=True)
     compiled, file = (
         megatron_job(models["dense"], 1, {"model.weights": tmp_path}),

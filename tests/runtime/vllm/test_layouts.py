@@ -43,9 +43,7 @@ def test_decoupled(tmp_path, model_type, changes):
     ],
 )
 def test_colocated(tmp_path, model_type, changes, tied):
-    with serving(
-        tmp_path, model_type, {"placement": "colocated"} | changes, tie_word_embeddings=tied
-    ) as servers:
+    with serving(tmp_path, model_type, {"placement": "colocated"} | changes, tie_word_embeddings=tied) as servers:
 
         def take_turn(model):
             servers.run(lambda pool: pool.sleep())

@@ -80,9 +80,7 @@ def test_nothing_outlives_a_killed_host(tmp_path):
     ("changes", "cause"),
     [
         ({"rollout.memory_fraction": 1e-6}, "first error.*rollout.memory_fraction gives a device 0 MiB"),
-        pytest.param(
-            {"rollout.engine_args": {"max_seqs": 4}}, "no argument max_seqs", marks=pytest.mark.slow
-        ),
+        pytest.param({"rollout.engine_args": {"max_seqs": 4}}, "no argument max_seqs", marks=pytest.mark.slow),
         pytest.param(
             {"rollout.max_context_tokens": 999},
             "first error.*max_position_embeddings=512",

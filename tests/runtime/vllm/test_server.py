@@ -33,9 +33,7 @@ def test_log_probs_follow_the_weights_and_the_temperature(servers):
 def test_top_p_raises_each_log_prob_by_the_mass_that_it_cut(servers):
     model = servers.update_to_a_new_model()
     reply = servers.run(lambda pool: pool.generate(PROMPT, SAMPLING | {"top_p": 0.8, "seed": 0}))
-    for row, token, log_prob in zip(
-        distributions(model, reply.tokens), reply.tokens, reply.log_probs, strict=True
-    ):
+    for row, token, log_prob in zip(distributions(model, reply.tokens), reply.tokens, reply.log_probs, strict=True):
         totals = row.exp().sort(descending=True).values.cumsum(0)
         kept = totals[totals >= 0.8][0]
         assert log_prob == pytest.approx(row[token].item() - math.log(kept), abs=TOLERANCE)
@@ -102,9 +100,7 @@ def test_a_request_during_an_update_gets_the_new_weights(servers):
 
 
 def test_engine_args_reach_vllm_and_bound_the_cache(servers):
-    assert re.search(
-        r"Maximum concurrency for 162 tokens per request: 10\.", servers.hosts[0].log.read_text()
-    )
+    assert re.search(r"Maximum concurrency for 162 tokens per request: 10\.", servers.hosts[0].log.read_text())
 
 
 def status_of(engine, method, route, headers):
@@ -122,9 +118,7 @@ def test_every_route_needs_the_secret(servers):
     assert {"/health", "/update_weights", "/collective_rpc", "/sleep", GENERATE} <= set(paths)
     routes = [(method.upper(), path) for path, methods in paths.items() for method in methods]
     routes += [("GET", "/docs"), ("GET", "/metrics"), ("GET", "/unknown"), ("OPTIONS", "/health")]
-    near_misses = [
-        dataclasses.replace(engine, secret=s).headers for s in (engine.secret[:-1], engine.secret + "x")
-    ]
+    near_misses = [dataclasses.replace(engine, secret=s).headers for s in (engine.secret[:-1], engine.secret + "x")]
     for headers in ({}, *near_misses):
         assert {route for route in routes if status_of(engine, *route, headers) != 401} == set()
     assert status_of(engine, "GET", "/health", engine.headers) == 200

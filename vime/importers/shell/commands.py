@@ -154,17 +154,13 @@ class Commands:
                     declared[name] = Variable((value,)) if equals else None
         self.scope.variables = before
         for name, variable in declared.items() if "f" not in options else ():
-            is_local = (
-                bool(self._shadowed) and command in ("local", "declare", "typeset") and "g" not in options
-            )
+            is_local = bool(self._shadowed) and command in ("local", "declare", "typeset") and "g" not in options
             if is_local:
                 self._shadowed[-1].setdefault(name, before.get(name))
             if command != "export" and set(options) & set("Ainlu"):
                 self.scope.store(name, (hole(f"${name}"),), is_opaque=True)
             elif variable or is_local:
-                self.scope.store(
-                    name, variable.items if variable else (), bool(variable and variable.is_opaque)
-                )
+                self.scope.store(name, variable.items if variable else (), bool(variable and variable.is_opaque))
             if command == "export" or "x" in options:
                 self._export(name, "n" not in options)
         return True
@@ -327,11 +323,7 @@ def _without_redirections(words: list[Word]) -> tuple[list[Word], bool]:
     operators = [word.operator for word in words]
     if any(operator and not re.search("[<>]", operator) for operator in operators):
         raise unreadable()
-    kept = [
-        word
-        for word, before in zip(words, ["", *operators], strict=False)
-        if not before and not word.operator
-    ]
+    kept = [word for word, before in zip(words, ["", *operators], strict=False) if not before and not word.operator]
     return kept, any(re.match("[1&]?>", operator) for operator in operators)
 
 

@@ -46,8 +46,6 @@ def _compare(left: str, symbol: str, right: Operand, matches: Callable[[str, str
     if symbol in ("=", "==", "!="):
         is_equal = left == right.text if right.pattern is None else matches(left, right.pattern)
         return is_equal != (symbol == "!=")
-    if symbol in _ORDERS and all(
-        re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", side) for side in (left, right.text)
-    ):
+    if symbol in _ORDERS and all(re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", side) for side in (left, right.text)):
         return bool(_ORDERS[symbol](int(left), int(right.text)))
     return None

@@ -78,9 +78,7 @@ class Expander:
             chunks = [piece.text]
             if piece.is_split and any(char in piece.text for char in separators):
                 is_usual = not separators.strip(" \t\n")
-                chunks = (
-                    re.split(f"[{separators}]+", piece.text) if is_usual else [hole("words split by IFS")]
-                )
+                chunks = re.split(f"[{separators}]+", piece.text) if is_usual else [hole("words split by IFS")]
                 self.budget.spend(len(chunks))
             for at, chunk in enumerate(chunks):
                 is_open = is_open and not at and not piece.starts_field
@@ -112,11 +110,7 @@ class Expander:
             return self.capture(part.node) if part.node else hole("a command's output")
         text = self.text(part.expression)
         number = calculate(text, self.scope)
-        return (
-            hole(f"$(({' '.join(text.split()) if is_known(text) else '...'}))")
-            if number is None
-            else str(number)
-        )
+        return hole(f"$(({' '.join(text.split()) if is_known(text) else '...'}))") if number is None else str(number)
 
     def _parameter(self, part: Parameter) -> list[Piece]:
         index = None if part.subscript is None else self.text(part.subscript)
@@ -200,15 +194,8 @@ class Expander:
     def _edited(self, part: Parameter, text: str) -> str | None:
         operator, pattern = part.operator, self.pattern(part.argument)
         if not is_known(text) or not is_known(pattern):
-            is_folder = (
-                operator == "%"
-                and pattern in ("/", "/*")
-                and "/" in text
-                and is_known(text.rpartition("/")[2])
-            )
-            return (
-                (text.removesuffix("/") if pattern == "/" else text.rpartition("/")[0]) if is_folder else None
-            )
+            is_folder = operator == "%" and pattern in ("/", "/*") and "/" in text and is_known(text.rpartition("/")[2])
+            return (text.removesuffix("/") if pattern == "/" else text.rpartition("/")[0]) if is_folder else None
         if operator in _CASES and not pattern:
             return _CASES[operator](text)
         if operator in ("/", "//"):

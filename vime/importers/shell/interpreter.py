@@ -63,9 +63,7 @@ class _Interpreter:
         try:
             self.flow.apart(partial(self.run, self.source.root))
         except (ScriptError, RecursionError) as error:
-            cause = (
-                error if isinstance(error, ScriptError) else "it is nested too deeply; write it more plainly"
-            )
+            cause = error if isinstance(error, ScriptError) else "it is nested too deeply; write it more plainly"
             raise ScriptError(f"{self.source.place(self.offset)}: {cause}") from None
         return self.commands.trace
 
@@ -91,9 +89,7 @@ class _Interpreter:
         self.offset = node.start_byte
         self.scope.budget.spend(4 + node.child_count // 4)
         if self.depth > _MAX_DEPTH:
-            raise ScriptError(
-                "it calls or sources itself without end, or is nested too deeply; remove that part"
-            )
+            raise ScriptError("it calls or sources itself without end, or is nested too deeply; remove that part")
         self.depth += 1
         try:
             if node.type in _SIMPLE:
@@ -198,9 +194,7 @@ class _Interpreter:
         if "then" not in kinds:
             return self._block(clauses[0]) if clauses else True
         condition, body = clauses[0][: kinds.index("then")], clauses[0][kinds.index("then") :]
-        return self.flow.choose(
-            self._block(condition), lambda: self._block(body), lambda: self._clauses(clauses[1:])
-        )
+        return self.flow.choose(self._block(condition), lambda: self._block(body), lambda: self._clauses(clauses[1:]))
 
     def _case(self, node: Node) -> Status:
         keyword = next(child for child in node.children if child.type == "in")
@@ -222,9 +216,7 @@ class _Interpreter:
         is_match: Status = True if "*" in patterns else None
         if is_known(subject + "".join(patterns)):
             is_match = any(self.expand.matches(subject, pattern) for pattern in patterns)
-        return self.flow.choose(
-            is_match, lambda: self._block(body), lambda: self._case_items(subject, items[1:])
-        )
+        return self.flow.choose(is_match, lambda: self._block(body), lambda: self._case_items(subject, items[1:]))
 
     def _while(self, node: Node) -> Status:
         def condition() -> Status:

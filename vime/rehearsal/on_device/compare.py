@@ -33,10 +33,7 @@ def compare(job: Job, drawn: list[Drawn], metrics: dict[str, Any], trained: Any)
     return [
         Check("engines' log-probabilities", before, LOG_PROBS, f"{len(samples)} samples"),
         Check("trainer's log-probabilities", metrics["logprob_gap"], LOG_PROBS, "logprob_gap"),
-        *(
-            Check(name, abs(metrics[name] - ours[name]), LOSS_TERMS, both(name))
-            for name in ("loss", "entropy", "kl")
-        ),
+        *(Check(name, abs(metrics[name] - ours[name]), LOSS_TERMS, both(name)) for name in ("loss", "entropy", "kl")),
         Check(
             "gradient norm",
             abs(metrics["grad_norm"] / ours["grad_norm"] - 1),

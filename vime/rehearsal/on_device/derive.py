@@ -77,8 +77,7 @@ def _shrunk_to_fit(job: Job, folder: Path, num_devices: int) -> Miniature:
                 mini.table.unknown["parallelism"] = f"what did not fit on this node's {num_devices} devices"
             return mini
     raise JobError(
-        "this node gives one device, and a decoupled job needs two; "
-        "to try that device, add --set placement=colocated"
+        "this node gives one device, and a decoupled job needs two; to try that device, add --set placement=colocated"
     )
 
 
@@ -87,9 +86,7 @@ def _ever_smaller(job: Job) -> Iterator[Job]:
     yield (job := with_values(job, {"rollout.devices": job.rollout.devices_per_engine}))
     for name, others in _SPLITS.items():
         yield with_values(job, {"train.devices": devices_per_replica(job)})
-        job = with_values(
-            job, {f"train.parallel.{key}": value for key, value in (others | {name: 1}).items()}
-        )
+        job = with_values(job, {f"train.parallel.{key}": value for key, value in (others | {name: 1}).items()})
     yield (job := with_values(job, {"train.devices": 1}))
     narrow = {"rollout.devices": 1, "rollout.devices_per_engine": 1, "rollout.expert_parallel": False}
     yield with_values(job, narrow)

@@ -20,9 +20,7 @@ class Drawn(BaseModel):
     log_probs: list[float]  # the engine's, of the response
 
 
-async def generate(
-    args: HookArgs, sample: Sample, sampling_params: dict[str, Any], evaluation: bool
-) -> Sample:
+async def generate(args: HookArgs, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Sample:
     uneven = {"max_new_tokens": sampling_params["max_new_tokens"] - sample.index % 7}
     sample = await args.generate(sample, sampling_params | uneven)
     sample.reward = random.Random(sample.index).random()

@@ -31,9 +31,7 @@ class Update:
         idle = [pair for pair in weighed if pair[0].advantage == 0]
         kept = idle[::IDLE_RESPONSES_PER_WITNESS]
         idle_weight, kept_weight = (sum(float(r.weights.sum()) for r, _ in pairs) for pairs in (idle, kept))
-        witnesses = [
-            (replace(r, weights=r.weights * np.float32(idle_weight / kept_weight)), s) for r, s in kept
-        ]
+        witnesses = [(replace(r, weights=r.weights * np.float32(idle_weight / kept_weight)), s) for r, s in kept]
         return Update([pair for pair in weighed if pair[0].advantage != 0] + witnesses)
 
 

@@ -29,11 +29,7 @@ WHOLE_VOCABULARY = VocabularyShard()
 
 
 def token_log_probs(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    temperature: float,
-    shard: VocabularyShard = WHOLE_VOCABULARY,
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, shard: VocabularyShard = WHOLE_VOCABULARY
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability and its position's entropy, in fp32.
 
@@ -90,12 +86,7 @@ class _TokenLogProbs(torch.autograd.Function):
             slope = d_chosen[rows]
             if d_entropy is not None:
                 slope = (log_p + entropy[rows, None]).mul_(d_entropy[rows, None]).add_(slope)
-            d_logits = (
-                log_p.exp_()
-                .mul_(slope)
-                .neg_()
-                .scatter_add_(1, columns[rows], d_chosen[rows] * is_local[rows])
-            )
+            d_logits = log_p.exp_().mul_(slope).neg_().scatter_add_(1, columns[rows], d_chosen[rows] * is_local[rows])
             d_logits = d_logits.div_(ctx.temperature).to(weight.dtype)
             d_hidden[rows] = d_logits @ weight
             if weight.dtype == torch.float32:

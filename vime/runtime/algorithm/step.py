@@ -43,9 +43,7 @@ async def train_step(ranks: Ranks, compiled: JobFile, groups: list[Group], lr: f
     metrics = []
     for index, shares in enumerate(packed):
         results = await ranks.update(shares, lr)
-        metrics.append(
-            sum_terms(result.terms for _, result in results) | {"grad_norm": results[0][1].grad_norm}
-        )
+        metrics.append(sum_terms(result.terms for _, result in results) | {"grad_norm": results[0][1].grad_norm})
         _require_finite(metrics[-1])
         if index == 0:
             for response, values in _assemble(shares, [(replica, r.log_probs) for replica, r in results]):
@@ -57,9 +55,7 @@ async def train_step(ranks: Ranks, compiled: JobFile, groups: list[Group], lr: f
 def _attach_sampled_log_probs(updates: list[Update]) -> None:
     for response, sample in (pair for update in updates for pair in update.responses):
         if sample.rollout_log_probs is None:
-            raise JobError(
-                "train.overlap needs every sample's rollout_log_probs; keep them in the generate hook"
-            )
+            raise JobError("train.overlap needs every sample's rollout_log_probs; keep them in the generate hook")
         response.sampled_log_probs = np.array(sample.rollout_log_probs, np.float32)
 
 

@@ -40,9 +40,7 @@ class Manifest(BaseModel, frozen=True):
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
             if (version := fields["format_version"]) != FORMAT_VERSION:
-                raise JobError(
-                    f"{folder} has format {version}, and this vime reads {FORMAT_VERSION}; upgrade vime"
-                )
+                raise JobError(f"{folder} has format {version}, and this vime reads {FORMAT_VERSION}; upgrade vime")
             return cls.model_validate(fields)
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             raise Damaged(f"its {MANIFEST} is missing or unreadable") from None
@@ -50,13 +48,9 @@ class Manifest(BaseModel, frozen=True):
     def seal(self, folder: Path, known: Mapping[Path, int] | None = None) -> None:
         """`known` has the checksums that the files' writers took, on their own nodes."""
         files = dict(known or {})
-        files |= checksums(
-            [path for path in folder.rglob("*") if path.is_file() and path not in files], flush=True
-        )
+        files |= checksums([path for path in folder.rglob("*") if path.is_file() and path not in files], flush=True)
         names = {str(path.relative_to(folder)): value for path, value in sorted(files.items())}
-        write_whole(
-            folder / MANIFEST, self.model_copy(update={"files": names}).model_dump_json(indent=2) + "\n"
-        )
+        write_whole(folder / MANIFEST, self.model_copy(update={"files": names}).model_dump_json(indent=2) + "\n")
 
     def verify(self, folder: Path) -> None:
         try:

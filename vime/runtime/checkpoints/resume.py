@@ -55,14 +55,10 @@ def _is_long_enough(job: Job, output: Output, final: Manifest) -> bool:
         return final.step >= job.train.steps
     # How many steps an epoch has is known only once the data has been read, as it was for the last start.
     last_epochs = read_json(output.job_file).get("job", {}).get("train", {}).get("epochs", 0)
-    return (
-        final.step == read_json(output.root / "status.json").get("steps") and last_epochs >= job.train.epochs
-    )
+    return final.step == read_json(output.root / "status.json").get("steps") and last_epochs >= job.train.epochs
 
 
-def _with_settings(
-    saved: Manifest, settings: dict[str, object], folder: Path, accepts_changes: bool
-) -> Manifest:
+def _with_settings(saved: Manifest, settings: dict[str, object], folder: Path, accepts_changes: bool) -> Manifest:
     changes = differences(saved.settings, settings)
     if missing := [value for value in settings.values() if str(value).startswith(MISSING)]:
         raise JobError(f"to resume, the job's inputs must be here, but {missing[0]}; is its storage mounted?")

@@ -65,14 +65,7 @@ def _model_fingerprint(path: str) -> str:
     """Weights are too large to read whole, and any training changes the end of each file."""
     if not is_folder(path):
         return path
-    patterns = (
-        "config.json",
-        "tokenizer*.json",
-        "chat_template.jinja",
-        "*.safetensors",
-        "*.bin",
-        "**/*.distcp",
-    )
+    patterns = ("config.json", "tokenizer*.json", "chat_template.jinja", "*.safetensors", "*.bin", "**/*.distcp")
     digest = hashlib.sha256()
     files = sorted(file for pattern in patterns for file in Path(path).glob(pattern) if file.is_file())
     for file in files:

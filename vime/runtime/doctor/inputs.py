@@ -103,9 +103,7 @@ def _check_template_arguments(data: Data, tokenizer: Any) -> Problems:
     understood = inspect.signature(tokenizer.apply_chat_template).parameters
     for name in data.chat_template:
         if name not in understood and name not in str(tokenizer.chat_template):
-            yield warning(
-                f"the model's chat template never reads {name}", "remove it from data.chat_template"
-            )
+            yield warning(f"the model's chat template never reads {name}", "remove it from data.chat_template")
 
 
 def _require_columns(section: str, data: Data, reward: Reward) -> None:

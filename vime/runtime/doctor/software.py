@@ -48,9 +48,7 @@ def check_packages(site: Site) -> Problems:
         yield warning("the container's packages are not seen from here", "docker.sh checks them as it starts")
         return
     if (compiler := site.compiled.vime_version) != __version__:
-        yield warning(
-            f"vime {compiler} compiled this job, and {__version__} runs it", "use one version for both"
-        )
+        yield warning(f"vime {compiler} compiled this job, and {__version__} runs it", "use one version for both")
     if job.runtime != "bundled":
         return
     if missing := missing_runtime():
@@ -70,9 +68,7 @@ def _check_backends(site: Site) -> Problems:
     for section in (name for name, devices in roles.items() if devices):
         for module in _BACKEND_MODULES.get(getattr(site.job, section).backend, ()):
             if not _is_installed(module):
-                yield error(
-                    f"{section}.backend needs {module}, which this Python lacks", "`make env` installs it"
-                )
+                yield error(f"{section}.backend needs {module}, which this Python lacks", "`make env` installs it")
 
 
 def _is_installed(module: str) -> bool:

@@ -24,9 +24,7 @@ from vime.spec.layout import EngineLayout
 class EngineHost:
     def __init__(self, compiled: JobFile, engine: EngineLayout, secret: str) -> None:
         self.compiled, self.engine = compiled, engine
-        self.endpoint = Endpoint(
-            f"engine {engine.index} on {engine.node}", own_address(), engine.port, secret
-        )
+        self.endpoint = Endpoint(f"engine {engine.index} on {engine.node}", own_address(), engine.port, secret)
         self.log = Output.of(compiled.job).logs / f"engine-{engine.index}.log"
         self.process: subprocess.Popen[bytes] | None = None
 

@@ -96,12 +96,8 @@ class EnginePool:
         except aiohttp.ClientError as error:
             raise engine.unreachable(route, error) from None
 
-    async def _post_once(
-        self, engine: Endpoint, route: str, body: Any, headers: dict[str, str] | None = None
-    ) -> Any:
-        async with self._session.post(
-            engine.url + route, json=body, headers=engine.headers | (headers or {})
-        ) as reply:
+    async def _post_once(self, engine: Endpoint, route: str, body: Any, headers: dict[str, str] | None = None) -> Any:
+        async with self._session.post(engine.url + route, json=body, headers=engine.headers | (headers or {})) as reply:
             return engine.parse(route, reply.status, await reply.read())
 
 

@@ -155,6 +155,4 @@ def _flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _as_text(value: Any) -> str:
-    return (
-        "–" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    )
+    return "–" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -53,8 +53,7 @@ class Results:
         gaps = MAX_SAMPLED_STEPS - 1
         chosen = {steps[round(at * (len(steps) - 1) / gaps)] for at in range(gaps + 1)} if steps else set()
         return {
-            step: _read_samples(self.output.samples / f"step-{step}.jsonl")
-            for step in sorted(chosen, reverse=True)
+            step: _read_samples(self.output.samples / f"step-{step}.jsonl") for step in sorted(chosen, reverse=True)
         }
 
 

@@ -28,9 +28,7 @@ class _Worker:
         )
         if (greeting := self._read()) != "ready":
             self.end()
-            raise JobError(
-                f"math-verify did not start ({greeting or 'it said nothing'}); install vime[runtime]"
-            )
+            raise JobError(f"math-verify did not start ({greeting or 'it said nothing'}); install vime[runtime]")
 
     def are_equal(self, expected: str, answer: str) -> bool | None:
         assert self.process.stdin

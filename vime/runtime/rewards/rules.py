@@ -44,13 +44,11 @@ class Rule:
             return 1.0
         # math-verify would take the groups of 1\,000 for factors.
         expected, answer = (
-            text if number is None else f"{number:f}"
-            for text, number in zip((expected, answer), numbers, strict=True)
+            text if number is None else f"{number:f}" for text, number in zip((expected, answer), numbers, strict=True)
         )
         if (is_equal := await shared_pool().are_equal(expected, answer)) is None:
             log.warning(
-                f"comparing the answer {answer!r:.80} with the label {expected!r:.80} "
-                "ran out of time, so it scores 0"
+                f"comparing the answer {answer!r:.80} with the label {expected!r:.80} ran out of time, so it scores 0"
             )
         return float(bool(is_equal))
 

@@ -21,8 +21,7 @@ def are_equal(expected: str, answer: str) -> bool:
     # Only the box as a whole counts: a part of it that happens to parse is not the answer.
     config = [LatexExtractionConfig(boxed_match_priority=0)]
     gold, given = (
-        parse(f"\\boxed{{{text}}}", config, extraction_mode="first_match", parsing_timeout=None)
-        for text in texts
+        parse(f"\\boxed{{{text}}}", config, extraction_mode="first_match", parsing_timeout=None) for text in texts
     )
     return bool(verify(gold, given, timeout_seconds=None))
 

@@ -23,9 +23,7 @@ START_FLAGS = {
 
 def add_start_flags(parser: argparse.ArgumentParser) -> None:
     for flag, description in START_FLAGS.items():
-        parser.add_argument(
-            flag, dest="flags", action="append_const", const=flag, default=[], help=description
-        )
+        parser.add_argument(flag, dest="flags", action="append_const", const=flag, default=[], help=description)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,11 +46,7 @@ def run(args: argparse.Namespace, steps_for: Callable[[Node], Steps] = _bundled_
     try:
         if args.action == "start":
             return _start(Plan.read(args.job, args.node), args.ray, args.flags, steps_for)
-        print(
-            control.stop(Plan.read(args.job, args.node))
-            if args.action == "stop"
-            else interface_of(args.address)
-        )
+        print(control.stop(Plan.read(args.job, args.node)) if args.action == "stop" else interface_of(args.address))
     except Verdict as refusal:
         print(f"vime: error: {refusal.reason}", file=sys.stderr)
         return 1

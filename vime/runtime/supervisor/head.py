@@ -70,9 +70,7 @@ class Head:
             verdict = self._round(number)
             if not records.owns(output, self.attempt):
                 self.node.logs = []
-                return failure(
-                    f"{output} is out of reach, or a later start has taken it over; {verdict.reason}"
-                )
+                return failure(f"{output} is out of reach, or a later start has taken it over; {verdict.reason}")
             self.node.clear(verdict)
             if not verdict.is_crash or number > num_restarts or self.stopping:
                 return verdict
@@ -81,9 +79,7 @@ class Head:
             self._prepare([*self.flags, "--restart"])
 
     def _prepare(self, flags: Sequence[str]) -> None:
-        code, said = self.node.run(
-            [*self.steps.prepare, str(self.node.job_file), *flags], self._watch_for_stop
-        )
+        code, said = self.node.run([*self.steps.prepare, str(self.node.job_file), *flags], self._watch_for_stop)
         if verdict := self._take_verdict():
             raise verdict
         if code:
@@ -110,9 +106,7 @@ class Head:
         def watch_deadline() -> None:
             self._watch()
             if time.monotonic() > deadline:
-                late = (
-                    self.roster.missing() if self.roster.orders["is_ray_up"] else [f"Ray on {self.plan.node}"]
-                )
+                late = self.roster.missing() if self.roster.orders["is_ray_up"] else [f"Ray on {self.plan.node}"]
                 raise failure(
                     f"{', '.join(late)} did not join within cluster.join_timeout ({self.plan.join_timeout} s); "
                     "start the script on every node, and open the ports that the job's README lists"
@@ -126,25 +120,19 @@ class Head:
         self.node.wait(lambda: not self.roster.missing(), watch_deadline)
 
     def _drive(self) -> Verdict:
-        driver = self.driver = spawn(
-            [*self.steps.driver, str(self.node.job_file), self.attempt], self.node.env
-        )
+        driver = self.driver = spawn([*self.steps.driver, str(self.node.job_file), self.attempt], self.node.env)
         stall = _StallWatch()
 
         def watch_progress() -> None:
             self._watch()
             idle = stall.idle_seconds({self.plan.node: self.node.progress()} | self.roster.progress())
             if self.stopping and idle > GRACE_SECONDS:
-                raise Verdict(
-                    "stopped", f"{self.stopping}; nothing was saved, as the job hangs in {stall.last}"
-                )
+                raise Verdict("stopped", f"{self.stopping}; nothing was saved, as the job hangs in {stall.last}")
             if idle > (timeout := self.plan.job["stall_timeout"]):
                 raise crash(f"no progress within stall_timeout ({timeout} s); the job hangs in {stall.last}")
 
         self.node.wait(lambda: driver.poll() is not None, watch_progress)
-        verdict = self._take_verdict() or crash(
-            f"the driver on {self.plan.node} {describe_exit(driver.returncode)}"
-        )
+        verdict = self._take_verdict() or crash(f"the driver on {self.plan.node} {describe_exit(driver.returncode)}")
         if self.stopping and verdict.state != "succeeded":
             return Verdict("stopped", f"{self.stopping}; {verdict.reason}")
         if verdict.is_crash:

@@ -59,10 +59,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 def serve(
-    address: tuple[str, int],
-    token: str,
-    answer: Callable[[Message], Message],
-    on_wrong_token: Callable[[str], None],
+    address: tuple[str, int], token: str, answer: Callable[[Message], Message], on_wrong_token: Callable[[str], None]
 ) -> socketserver.TCPServer:
     class Handler(socketserver.StreamRequestHandler):
         timeout = _TIMEOUT_SECONDS

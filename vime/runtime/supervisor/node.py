@@ -17,15 +17,7 @@ from typing import IO
 
 from .control import StopRequest
 from .network import is_port_free
-from .plan import (
-    JOB_FILE,
-    PROGRESS_FILE,
-    SCRATCH_VARIABLE,
-    USER_HOME_VARIABLE,
-    Plan,
-    head_address,
-    own_address,
-)
+from .plan import JOB_FILE, PROGRESS_FILE, SCRATCH_VARIABLE, USER_HOME_VARIABLE, Plan, head_address, own_address
 from .processes import describe_exit, end_descendants, log_tail, spawn
 from .verdict import Verdict, crash, failure
 
@@ -94,21 +86,13 @@ class Node:
                 raise failure(f"{self.plan.node} is not ready:\n{report}")
             self.say(report)
         if unset := [name for name in self.plan.job["secrets"] if not os.environ.get(name)]:
-            raise failure(
-                f"the spec's secrets name {', '.join(unset)}; export that in the shell on {self.plan.node}"
-            )
+            raise failure(f"the spec's secrets name {', '.join(unset)}; export that in the shell on {self.plan.node}")
         ports = self.plan.listening_ports.items()
         if taken := [f"{port} ({name})" for name, port in ports if not is_port_free(own_address(), port)]:
-            raise failure(
-                f"on {self.plan.node}, port {', '.join(taken)} is taken; choose another cluster.ports.base"
-            )
+            raise failure(f"on {self.plan.node}, port {', '.join(taken)} is taken; choose another cluster.ports.base")
         if self.env["RAY_AUTH_MODE"] != "token":
             is_exposed = own_address() != "127.0.0.1"
-            risk = (
-                "apply the firewall rules in the job's README"
-                if is_exposed
-                else "this host's users can reach it"
-            )
+            risk = "apply the firewall rules in the job's README" if is_exposed else "this host's users can reach it"
             self.say(f"warning: this Ray has no authentication; {risk}")
 
     def start_ray(self, watch: Callable[[], None]) -> None:

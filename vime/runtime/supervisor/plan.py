@@ -51,9 +51,7 @@ class Plan:
             node = node or compiled["layout"]["nodes"][0]["name"]
             plan = cls(node, files, compiled["job"], compiled["layout"])
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise failure(
-                f"cannot read the compiled job {job_file} ({error}); compile the spec again"
-            ) from None
+            raise failure(f"cannot read the compiled job {job_file} ({error}); compile the spec again") from None
         if node not in plan.addresses:
             raise failure(f"the job has no node {node}, only {', '.join(plan.addresses)}")
         return plan
@@ -89,18 +87,9 @@ class Plan:
     @property
     def listening_ports(self) -> dict[str, int]:
         """The single ports that Ray and the runtime will open on this node, by what they are for."""
-        names = [
-            "node_manager",
-            "object_manager",
-            "agent_http",
-            "agent_grpc",
-            "runtime_env_agent",
-            "node_metrics",
-        ]
+        names = ["node_manager", "object_manager", "agent_http", "agent_grpc", "runtime_env_agent", "node_metrics"]
         if self.node == self.head:
             names += ["ray", "ray_client", "autoscaler_metrics", "trainer", "weight_sync"]
             names += ["dashboard", "dashboard_metrics"] if self.job["cluster"]["dashboard"] else []
-        engines = {
-            f"engine {e['index']}": e["port"] for e in self.layout["engines"] if e["node"] == self.node
-        }
+        engines = {f"engine {e['index']}": e["port"] for e in self.layout["engines"] if e["node"] == self.node}
         return {name: self.ports[name] for name in names} | engines

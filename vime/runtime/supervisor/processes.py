@@ -81,11 +81,7 @@ def end_descendants(patience: float = 60) -> None:
 def describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "was killed (SIGKILL, which is also how the kernel answers a lack of memory)"
-    return (
-        f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        if code < 0
-        else f"exited with code {code}"
-    )
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
 
 
 def log_tail(path: Path, num_lines: int = 15) -> str:

@@ -30,9 +30,7 @@ class Roster:
         if plan.workers:
             port = plan.ports["supervisor"]
             try:
-                self._server = link.serve(
-                    (own_address(), port), token, self._answer, self._wrong_token_from.add
-                )
+                self._server = link.serve((own_address(), port), token, self._answer, self._wrong_token_from.add)
             except OSError as error:
                 hint = "choose another cluster.ports.base"
                 self._problem = failure(f"on {plan.node}, port {port} is taken ({error.strerror}); {hint}")
@@ -81,22 +79,16 @@ class Roster:
             if ending and not (ending["is_crash"] and member.report["round"] != self.orders["round"]):
                 raise Verdict(**ending)
             if time.monotonic() - member.heard_at > link.SILENCE_SECONDS:
-                raise failure(
-                    f"{name} has been silent for {link.SILENCE_SECONDS} s: its host or the network is down"
-                )
+                raise failure(f"{name} has been silent for {link.SILENCE_SECONDS} s: its host or the network is down")
         for name in self._with_wrong_token(members):
-            raise failure(
-                f"{name} has another RAY_AUTH_TOKEN than {self.plan.node}; export the same on every node"
-            )
+            raise failure(f"{name} has another RAY_AUTH_TOKEN than {self.plan.node}; export the same on every node")
 
     def _with_wrong_token(self, members: dict[str, _Member]) -> list[str]:
         """Only a node that is still awaited counts, so that a stranger's call cannot end a running job."""
         callers = set(self._wrong_token_from)
         addresses = self.plan.addresses if callers else {}
         return [
-            name
-            for name, address in addresses.items()
-            if address in callers and name not in {*members, self.plan.head}
+            name for name, address in addresses.items() if address in callers and name not in {*members, self.plan.head}
         ]
 
     def publish(self, verdict: Verdict, patience: float = 10) -> None:

@@ -73,13 +73,9 @@ def _drive(plan: Plan, scratch: Path) -> Verdict:
     step = checkpoints.follow()
     if train.returncode == 0:
         records.update_status(plan.output, step=plan.job["train"].get("steps", step))
-        return Verdict(
-            "succeeded", "train.py has finished" + f"; the weights are in {checkpoints.folder}" * bool(step)
-        )
+        return Verdict("succeeded", "train.py has finished" + f"; the weights are in {checkpoints.folder}" * bool(step))
     if stop_signals:
-        return Verdict(
-            "stopped", f"train.py cannot save on request; the next start goes on after step {step}"
-        )
+        return Verdict("stopped", f"train.py cannot save on request; the next start goes on after step {step}")
     return crash(f"train.py {describe_exit(train.returncode)}. The end of {log}:\n{log_tail(log)}")
 
 

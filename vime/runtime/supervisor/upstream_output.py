@@ -51,9 +51,7 @@ class Checkpoints:
             self.step = step
             records.update_status(self.plan.output, step=step)
             keep = (self.plan.job["checkpoint"] or {}).get("keep", "all")
-            whole = sorted(
-                path for path in self.folder.glob(f"iter_{'[0-9]' * 7}") if int(path.name[5:]) < step
-            )
+            whole = sorted(path for path in self.folder.glob(f"iter_{'[0-9]' * 7}") if int(path.name[5:]) < step)
             for old in whole[:-keep] if keep != "all" else ():
                 shutil.rmtree(old, ignore_errors=True)
         return self.step
@@ -71,20 +69,15 @@ def prepare(plan: Plan, flags: list[str]) -> None:
     if status.get("state") == "succeeded" and is_unchanged:
         raise Verdict("succeeded", f"it had already finished; the results are in {output}")
     if not step and (status.get("step") or status.get("state") == "succeeded" or _has_others_results(output)):
-        raise failure(
-            f"{output} holds results, but no checkpoint that train.py could resume; --fresh moves them aside"
-        )
+        raise failure(f"{output} holds results, but no checkpoint that train.py could resume; --fresh moves them aside")
     if step and (changes := _differences(earlier, learnt)):
         if "--accept-changes" not in flags:
             listed = "".join(f"\n  {change}" for change in changes)
-            raise failure(
-                f"what is learnt has changed since step {step}:{listed}\nuse --fresh, or --accept-changes"
-            )
+            raise failure(f"what is learnt has changed since step {step}:{listed}\nuse --fresh, or --accept-changes")
         print("\n".join(f"accepted: {change}" for change in changes))
     if step >= train.get("steps", step + 1):
         raise Verdict(
-            "succeeded",
-            f"it had already finished, at step {step}; the weights are in {output / 'checkpoints'}",
+            "succeeded", f"it had already finished, at step {step}; the weights are in {output / 'checkpoints'}"
         )
     if step:
         print(f"resuming from step {step}")
@@ -99,9 +92,7 @@ def start_flags(plan: Plan) -> list[str]:
     if not (config := records.read_json(Path(model["path"], "config.json"))):
         raise failure(f"{model['path']} has no readable config.json; check model.path")
     if not Path(plan.job["upstream"]["path"], "train.py").is_file():
-        raise failure(
-            f"{plan.job['upstream']['path']} has no train.py; set upstream.path to upstream's checkout"
-        )
+        raise failure(f"{plan.job['upstream']['path']} has no train.py; set upstream.path to upstream's checkout")
     # train.py asserts that these two are the model's.
     config = config.get("text_config", config)
     base = (config.get("rope_parameters") or {}).get("rope_theta", config.get("rope_theta"))
@@ -110,9 +101,7 @@ def start_flags(plan: Plan) -> list[str]:
     if checkpoints.step:
         # Megatron would otherwise refuse a schedule whose length has changed.
         return [*flags, "--load", str(checkpoints.folder), "--override-opt_param-scheduler"]
-    if Path(
-        model["weights"], _MARKER
-    ).exists():  # Megatron's own format, which it would take for a run to resume
+    if Path(model["weights"], _MARKER).exists():  # Megatron's own format, which it would take for a run to resume
         return [*flags, "--finetune", "--no-load-optim", "--no-load-rng", "--start-rollout-id", "0"]
     return flags
 
@@ -128,18 +117,12 @@ def _learnt(plan: Plan) -> dict[str, Any]:
     for key in _LEARNING_KEYS:
         section, _, name = key.partition(".")
         value = plan.job[section].get(name) if name else plan.job[section]
-        learnt |= (
-            {f"{key}.{inner}": each for inner, each in value.items()}
-            if isinstance(value, dict)
-            else {key: value}
-        )
+        learnt |= {f"{key}.{inner}": each for inner, each in value.items()} if isinstance(value, dict) else {key: value}
     path = learnt["data.path"] if isinstance(learnt["data.path"], str) else learnt["data.path"][0]
     file, at, rows = path.rpartition("@[") if path.endswith("]") else (path, "", "")
     try:
         with open(file, "rb") as content:
-            learnt["data.path"] = (
-                f"content {hashlib.file_digest(content, 'sha256').hexdigest()[:16]}{at}{rows}"
-            )
+            learnt["data.path"] = f"content {hashlib.file_digest(content, 'sha256').hexdigest()[:16]}{at}{rows}"
     except OSError as error:
         raise failure(f"cannot read {file}: {error.strerror}; check data.path") from None
     learnt.pop("reward.url", None)  # it only says where the scorer is today
@@ -154,9 +137,7 @@ def _differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
 def _move_aside(output: Path) -> None:
     """Inside the output, which in a container is a mount point."""
     results = [
-        path
-        for path in output.iterdir()
-        if path.name.partition("-")[0] not in (records.LOCK, "launch", "previous")
+        path for path in output.iterdir() if path.name.partition("-")[0] not in (records.LOCK, "launch", "previous")
     ]
     if results:
         names = (output / (f"previous-{number}" if number > 1 else "previous") for number in count(1))

@@ -131,9 +131,7 @@ class Worker:
             return
         else:
             if self.orders and orders["attempt"] != self.orders["attempt"]:
-                self.link_problem = failure(
-                    f"the head, {self.plan.head}, was started again while the job ran"
-                )
+                self.link_problem = failure(f"the head, {self.plan.head}, was started again while the job ran")
             else:
                 self.orders, self.heard_at = orders, time.monotonic()
 

@@ -15,9 +15,7 @@ class TrainerGroup:
     def __init__(self, compiled: JobFile) -> None:
         self.compiled = compiled
         slots = enumerate(compiled.layout.trainer)
-        self.actors = [
-            Actor(f"trainer rank {rank}", compiled, slot.node, num_devices=1) for rank, slot in slots
-        ]
+        self.actors = [Actor(f"trainer rank {rank}", compiled, slot.node, num_devices=1) for rank, slot in slots]
         self.replicas: list[int] = []
 
     async def create(self) -> None:

@@ -44,9 +44,7 @@ def _writing(folder: Path) -> Iterator[None]:
             yield
     except (Exception, CheckpointException):
         if shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free < 1 << 20:
-            raise JobError(
-                f"cannot write {folder}: No space left on device; free some, and start again"
-            ) from None
+            raise JobError(f"cannot write {folder}: No space left on device; free some, and start again") from None
         raise
 
 

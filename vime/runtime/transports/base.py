@@ -52,9 +52,7 @@ def describe(bucket: NamedTensors) -> dict[str, Any]:
     }
 
 
-def allocate(
-    names: list[str], dtype_names: list[str], shapes: list[list[int]]
-) -> Iterator[tuple[str, Tensor]]:
+def allocate(names: list[str], dtype_names: list[str], shapes: list[list[int]]) -> Iterator[tuple[str, Tensor]]:
     """Empty tensors for what `describe` announced."""
     for name, dtype_name, shape in zip(names, dtype_names, shapes, strict=True):
         yield name, torch.empty(shape, dtype=getattr(torch, dtype_name))

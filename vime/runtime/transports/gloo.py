@@ -29,9 +29,7 @@ def open_store(address: str, port: int, rank: int, world_size: int, timeout: tim
 
 def join_group(address: str, port: int, rank: int, world_size: int) -> Any:
     """A group apart from torch's default one, which trainer and engines each have their own of."""
-    return dist.ProcessGroupGloo(
-        open_store(address, port, rank, world_size, TIMEOUT), rank, world_size, TIMEOUT
-    )
+    return dist.ProcessGroupGloo(open_store(address, port, rank, world_size, TIMEOUT), rank, world_size, TIMEOUT)
 
 
 def receive(

@@ -51,9 +51,7 @@ class NpuIpcHandles:
         # Memory with a handle is freed only after someone has opened that. torch-npu replaces the function.
         dist.all_gather_object(handles, reductions.reduce_tensor(packed)[1] if self.is_lender else None)
         for engine, ranks in self.served:
-            by_device = {
-                f"{own_address()}-{self.layout.trainer[rank].device}": handles[rank] for rank in ranks
-            }
+            by_device = {f"{own_address()}-{self.layout.trainer[rank].device}": handles[rank] for rank in ranks}
             pickled = base64.b64encode(pickle.dumps(by_device)).decode()
             engine.call("/update_weights", {"update_info": info | {"ipc_handles_pickled": pickled}})
         dist.barrier()  # `packed` lives until every worker has copied it

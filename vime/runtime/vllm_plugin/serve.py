@@ -81,9 +81,7 @@ def _text(value: Any) -> str:
 
 
 def _refuse(problem: str) -> None:
-    raise JobError(
-        f"vLLM refuses rollout.engine_args: {problem}. `vllm serve --help=all` lists what it takes"
-    )
+    raise JobError(f"vLLM refuses rollout.engine_args: {problem}. `vllm serve --help=all` lists what it takes")
 
 
 if __name__ == "__main__":

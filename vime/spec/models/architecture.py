@@ -60,9 +60,7 @@ class Architecture(Section):
             if close := nearest(name, absent, 0.9):
                 raise faulty(f"has the unknown key {name}", f"did you mean {close}?")
         rope = config.get("rope_parameters")
-        defaults: dict[str, Any] = (
-            {"rope_scaling": rope} if isinstance(rope, dict) and "factor" in rope else {}
-        )
+        defaults: dict[str, Any] = {"rope_scaling": rope} if isinstance(rope, dict) and "factor" in rope else {}
         try:
             heads, hidden = int(config["num_attention_heads"]), int(config["hidden_size"])
         except (KeyError, TypeError, ValueError, OverflowError):

@@ -64,9 +64,7 @@ Interface = Annotated[str, matching(r"\w[\w.:@-]{0,14}", "one interface's exact 
 class Node(Section):
     name: NodeName = required("The node's name, and its folder under nodes/.")
     address: Annotated[str, AfterValidator(_address)] = required("The address that other nodes reach it on.")
-    interface: Interface | None = key(
-        None, "The node's network interface. Default: the one that owns the address."
-    )
+    interface: Interface | None = key(None, "The node's network interface. Default: the one that owns the address.")
     devices: DeviceIds = derived("The device ids to use on it, ascending. Default: cluster.devices.")
 
 

@@ -45,8 +45,7 @@ def _preset_by_name(value: Any) -> Any:
 class Model(Section):
     path: NonEmptyText = required("A Hugging Face folder if it starts with / or a dot, otherwise a hub id.")
     architecture: (
-        Annotated[Architecture, BeforeValidator(_preset_by_name, json_schema_input_type=str | Architecture)]
-        | None
+        Annotated[Architecture, BeforeValidator(_preset_by_name, json_schema_input_type=str | Architecture)] | None
     ) = derived("A preset, a config.json's path, or its keys. Default: the preset that `path` names.")
     dtype: Annotated[Literal["bfloat16", "float32"], ANY_CASE] = derived(
         "The precision of the forward pass. Default: bfloat16; float32 on cpu."
@@ -75,18 +74,14 @@ class Data(Section):
 
 
 class CustomReward(Section):
-    function: FunctionPath | None = key(
-        None, "`def score(args, sample)`, plain or async, by its dotted path."
-    )
+    function: FunctionPath | None = key(None, "`def score(args, sample)`, plain or async, by its dotted path.")
     url: Annotated[str, matching(r"https?://[^\s/]\S*", "an http:// or https:// URL")] | None = key(
         None, "A service that is sent each sample and answers with a number."
     )
 
 
 RewardName = Literal["math", "deepscaler", "dapo", "gsm8k", "last_number", "exact"]
-Reward = Annotated[
-    Annotated[RewardName, ANY_CASE, AS_SCALAR] | Annotated[CustomReward, AS_MAP], MAP_OR_SCALAR
-]
+Reward = Annotated[Annotated[RewardName, ANY_CASE, AS_SCALAR] | Annotated[CustomReward, AS_MAP], MAP_OR_SCALAR]
 
 
 class EvalSet(Section):
@@ -100,9 +95,7 @@ SetName = Annotated[str, matching(r"\w[\w.-]*", "letters, digits, dots, hyphens 
 
 
 class Eval(Section):
-    data: dict[
-        SetName, Annotated[Annotated[Paths, AS_SCALAR] | Annotated[EvalSet, AS_MAP], MAP_OR_SCALAR]
-    ] = required(
+    data: dict[SetName, Annotated[Annotated[Paths, AS_SCALAR] | Annotated[EvalSet, AS_MAP], MAP_OR_SCALAR]] = required(
         "The sets by name: a path, or a map with path, prompt_key, label_key and reward.", min_length=1
     )
     every: Count = key(5, "Steps between evaluations. The last step is always evaluated.")

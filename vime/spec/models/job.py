@@ -27,9 +27,7 @@ from vime.spec.models.inputs import Data, Eval, Model, Reward
 from vime.spec.models.outputs import Checkpoint, Tracking
 from vime.spec.models.training import Algorithm, Rollout, Train
 
-JobName = Annotated[
-    str, matching(r"[a-z0-9][a-z0-9.-]{0,99}", "lower-case letters, digits, dots and hyphens")
-]
+JobName = Annotated[str, matching(r"[a-z0-9][a-z0-9.-]{0,99}", "lower-case letters, digits, dots and hyphens")]
 VariableName = Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name: letters, digits and underscores")]
 VariableValue = Annotated[Text, WithJsonSchema({"type": ["string", "number", "boolean"]})]
 Off = Annotated[Literal[False], AS_SCALAR]

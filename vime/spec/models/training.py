@@ -21,9 +21,7 @@ class Rollout(Section):
     backend: Annotated[Literal["vllm", "transformers"], ANY_CASE] = derived(
         "The engine. Default: vllm; transformers on cpu."
     )
-    devices: Count = derived(
-        "Devices that generate. Default: those that training leaves; colocated, its own."
-    )
+    devices: Count = derived("Devices that generate. Default: those that training leaves; colocated, its own.")
     devices_per_engine: Count = key(1, "An engine's tensor parallelism. An engine stays within one node.")
     prompts_per_step: Count = key(32, "Prompts in a step.")
     samples_per_prompt: Count = key(8, "Responses to each prompt, which are compared with each other.")
@@ -37,10 +35,7 @@ class Rollout(Section):
     expert_parallel: bool = key(False, "Give each of an engine's devices whole experts.")
     eager: bool = key(True, "Run vLLM without graphs, whose replay has failed after weight updates.")
     generate: (
-        Annotated[
-            str, matching(r"multi_agent|[^\s./:]+(\.[^\s./:]+)+", "multi_agent or my_module.my_function")
-        ]
-        | None
+        Annotated[str, matching(r"multi_agent|[^\s./:]+(\.[^\s./:]+)+", "multi_agent or my_module.my_function")] | None
     ) = key(None, "How a sample is made: multi_agent, or a function's dotted path. Default: one call.")
     generate_args: Arguments = key({}, "Settings for `generate`, which reads them from `args`.")
     engine_args: Arguments = key({}, "More arguments for the engine. One that vime derives is refused.")
@@ -84,9 +79,7 @@ class Optimizer(Section):
 
 
 class Train(Section):
-    backend: Annotated[Literal["megatron", "fsdp"], ANY_CASE] = derived(
-        "The trainer. Default: megatron; fsdp on cpu."
-    )
+    backend: Annotated[Literal["megatron", "fsdp"], ANY_CASE] = derived("The trainer. Default: megatron; fsdp on cpu.")
     devices: Count = derived("Devices that train. Default: half of all; colocated, all.")
     steps: Count | None = key(None, "How long to train. A step is one rollout and its updates.")
     epochs: Count | None = key(None, "How long to train, in passes over the data, instead of steps.")

@@ -67,9 +67,7 @@ class Rule(Page):
 RULES: dict[str, Rule] = {}
 
 
-def rule(
-    *severities: Severity, after: Iterable[Rule] = (), runtime: Runtime | None = None
-) -> Callable[[Check], Rule]:
+def rule(*severities: Severity, after: Iterable[Rule] = (), runtime: Runtime | None = None) -> Callable[[Check], Rule]:
     """Registers a rule under its function's name. With `runtime`, it holds for that one only."""
 
     def register(check: Check) -> Rule:

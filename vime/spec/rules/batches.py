@@ -101,9 +101,7 @@ def context_overflow(job: Job) -> Problems:
             yield error(keys, message, f"remove {_CONTEXT}, or raise it above {response}")
             return
         if prompt + response > context:
-            message = (
-                f"a prompt of {prompt} and a response of {response} tokens overflow a context of {context}"
-            )
+            message = f"a prompt of {prompt} and a response of {response} tokens overflow a context of {context}"
             hint = f"raise {_CONTEXT} to {prompt + response}, or lower {_PROMPT} to {context - response}"
             yield error(keys, message, hint)
             return

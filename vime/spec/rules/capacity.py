@@ -41,15 +41,11 @@ def trainer_memory(job: Job) -> Problems:
         "train.offload.optimizer: true": {"train.offload.optimizer": True},
         "train.recompute: full": {"train.recompute": "full"},
     }
-    totals = {
-        text: memory.training(with_values(job, change), shape).total for text, change in savings.items()
-    }
+    totals = {text: memory.training(with_values(job, change), shape).total for text, change in savings.items()}
     hints = [f"{text} brings it to {gib(total)}" for text, total in totals.items() if total <= capacity]
     hint = "; ".join([*hints, _SUGGEST])
     if phase.state > capacity:
-        message = (
-            f"the trainer's state alone takes {gib(phase.state)} of a device's {gib(capacity)} ({phase})"
-        )
+        message = f"the trainer's state alone takes {gib(phase.state)} of a device's {gib(capacity)} ({phase})"
         yield error(["train.parallel", "train.devices", "train"], message, hint)
     else:
         message = f"the trainer needs about {gib(phase.total)} of a device's {gib(capacity)} ({phase})"
@@ -131,6 +127,4 @@ def graph_memory(job: Job) -> Problems:
     fraction = job.rollout.memory_fraction
     if job.hardware.is_ascend and not job.rollout.eager and fraction > MAX_FRACTION_WITH_GRAPHS:
         message = f"memory_fraction {fraction} leaves too little for graphs"
-        yield warning(
-            "rollout.memory_fraction", message, f"use at most {MAX_FRACTION_WITH_GRAPHS}, or eager: true"
-        )
+        yield warning("rollout.memory_fraction", message, f"use at most {MAX_FRACTION_WITH_GRAPHS}, or eager: true")

@@ -57,9 +57,7 @@ def device_ids(job: Job) -> Problems:
             message = f"device {ids[-1]} is used, but an {cluster.hardware} node has at most {most} devices"
             yield error(keys, message, f"use ids from 0 to {most - 1}, and add nodes for more")
     if len(cluster.devices) != cluster.devices_per_node:
-        message = (
-            f"devices_per_node is {cluster.devices_per_node}, but `devices` lists {len(cluster.devices)}"
-        )
+        message = f"devices_per_node is {cluster.devices_per_node}, but `devices` lists {len(cluster.devices)}"
         yield error("cluster.devices_per_node", message, "remove devices_per_node; the list says it")
 
 
@@ -106,9 +104,7 @@ def node_identity(job: Job) -> Problems:
             yield error(f"{key}.address", f"no other node can reach {node.name} at {address}", hint)
         elif node.interface == "lo" and not may_loop and len(nodes) > 1:
             message = f"no other node can reach {node.name} through the loopback interface"
-            yield error(
-                f"{key}.interface", message, "remove it: the one that owns the address is the default"
-            )
+            yield error(f"{key}.interface", message, "remove it: the one that owns the address is the default")
 
 
 @rule("error")
@@ -121,9 +117,7 @@ def port_clash(job: Job) -> Problems:
     Fails: cluster.ports={ray: 25010, hccl_host: 25000-25050}
     Passes: cluster.ports={ray: 24999, hccl_host: 25000-25050}
     """
-    spans = {
-        name: port_range(ports, 1) if isinstance(ports, int) else ports for name, ports in PortLayout.of(job)
-    }
+    spans = {name: port_range(ports, 1) if isinstance(ports, int) else ports for name, ports in PortLayout.of(job)}
     for (name, one), (other_name, other) in combinations(spans.items(), 2):
         if one.first <= other.last and other.first <= one.last:
             keys = [f"cluster.ports.{each}" for each in (name, other_name) if each in _PINNABLE_PORTS]
@@ -174,8 +168,6 @@ def slurm_option(job: Job) -> Problems:
         if name.lstrip("-").replace("_", "-") in _DERIVED_SLURM_OPTIONS:
             yield error(key, f"vime derives the sbatch option {name}", "remove it; see slurm.nodes and gres")
         elif not re.fullmatch(r"[a-z][a-z0-9_-]+", name):
-            yield error(
-                key, f"{name!r} is no long option of sbatch", "write it without dashes, as `partition`"
-            )
+            yield error(key, f"{name!r} is no long option of sbatch", "write it without dashes, as `partition`")
         elif isinstance(value, dict | list) or not str(value).isprintable():
             yield error(key, f"the sbatch option {name} must be one line of text", "join items with commas")

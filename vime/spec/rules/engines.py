@@ -36,13 +36,9 @@ def engine_placement(job: Job) -> Problems:
         counts = {} if job.is_colocated else {"rollout.devices": [n for n in (below, below + width) if n]}
         keys = ["rollout.devices", _WIDTH]
         yield error(keys, message, "make one a multiple of the other", _widths(job) | counts)
-    elif edge := next(
-        (e for e in accumulate(sizes) if start < e < start + devices and (e - start) % width), 0
-    ):
+    elif edge := next((e for e in accumulate(sizes) if start < e < start + devices and (e - start) % width), 0):
         first = edge - (edge - start) % width
-        message = (
-            f"an engine would take devices {first} to {first + width - 1}, but a node ends after {edge - 1}"
-        )
+        message = f"an engine would take devices {first} to {first + width - 1}, but a node ends after {edge - 1}"
         hint = "choose a width that divides what the trainer leaves of each node"
         yield error([_WIDTH, "train.devices"], message, hint, _widths(job))
 
@@ -107,9 +103,7 @@ def engine_batch(job: Job) -> Problems:
     if not isinstance(tokens, int):
         return
     key, context = keys["max_num_batched_tokens"], job.rollout.max_context_tokens
-    is_whole = (
-        values.get("enable_chunked_prefill") is False or values.get("no_enable_chunked_prefill") is True
-    )
+    is_whole = values.get("enable_chunked_prefill") is False or values.get("no_enable_chunked_prefill") is True
     if is_whole and tokens < context:
         message = f"without chunked prefill, a batch of {tokens} tokens cannot hold a context of {context}"
         yield error(key, message, f"raise it to {context}, or leave chunked prefill on")

@@ -49,9 +49,7 @@ def _node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
 
 def _rewards(job: Job) -> dict[str, str | CustomReward]:
     sets = job.eval.sets if job.eval else {}
-    own = {
-        f"eval.data.{name}.reward": entry.reward for name, entry in sets.items() if entry.reward != job.reward
-    }
+    own = {f"eval.data.{name}.reward": entry.reward for name, entry in sets.items() if entry.reward != job.reward}
     return {"reward": job.reward, **own}
 
 
@@ -63,9 +61,7 @@ def _thinking(job: Job) -> Thinking | None:
 
 def _is_thinking_off(job: Job) -> bool:
     template = job.data.chat_template
-    return (
-        isinstance(template, dict) and template.get("enable_thinking") is False and _thinking(job) != "always"
-    )
+    return isinstance(template, dict) and template.get("enable_thinking") is False and _thinking(job) != "always"
 
 
 @rule("error")
@@ -93,9 +89,7 @@ def reward_needs_thinking(job: Job) -> Problems:
     Fails: reward=deepscaler; data.chat_template={enable_thinking: false}
     Passes: reward=math; data.chat_template={enable_thinking: false}
     """
-    is_taught = (
-        "think" in job.data.prompt_suffix or job.model.weights != job.model.path or job.rollout.generate
-    )
+    is_taught = "think" in job.data.prompt_suffix or job.model.weights != job.model.path or job.rollout.generate
     for key, reward in _rewards(job).items():
         if reward == "deepscaler" and _is_thinking_off(job):
             message = "deepscaler needs </think> in the response, but enable_thinking is false"
@@ -116,9 +110,7 @@ def short_thinking(job: Job) -> Problems:
     """
     thinking, tokens = _thinking(job), job.rollout.max_response_tokens
     is_on = job.data.chat_template is not False and not _is_thinking_off(job)
-    is_on = is_on and (
-        thinking == "always" or (thinking == "optional" and "/no_think" not in job.data.prompt_suffix)
-    )
+    is_on = is_on and (thinking == "always" or (thinking == "optional" and "/no_think" not in job.data.prompt_suffix))
     if is_on and tokens < MIN_THINKING_TOKENS:
         hint = f"allow at least {MIN_THINKING_TOKENS}"
         if thinking == "optional":
@@ -163,9 +155,7 @@ def data_format(job: Job) -> Problems:
     for keys, path in _data_files(job):
         name = re.sub(ROW_SLICE, "", path) if job.runtime == "upstream" else path
         if not name.lower().endswith((".jsonl", ".parquet")):
-            yield error(
-                keys, f"{path} does not end in .jsonl or .parquet", "name such a file, or a list of them"
-            )
+            yield error(keys, f"{path} does not end in .jsonl or .parquet", "name such a file, or a list of them")
 
 
 @rule("error")
@@ -224,6 +214,4 @@ def no_checkpoint(job: Job) -> Problems:
     Passes: checkpoint={every: 50}
     """
     if not job.checkpoint and (job.hardware.is_ascend or job.restarts):
-        yield warning(
-            "checkpoint", "without checkpoints, a crash loses all the work", "remove `checkpoint: false`"
-        )
+        yield warning("checkpoint", "without checkpoints, a crash loses all the work", "remove `checkpoint: false`")

@@ -76,9 +76,7 @@ def idle_devices(job: Job) -> Problems:
     """
     total, used = sum(node_sizes(job)), _devices_used(job)
     # A count that does not divide is an error of its own, and mending it changes this sum.
-    divides = not (
-        job.train.devices % devices_per_replica(job) or job.rollout.devices % job.rollout.devices_per_engine
-    )
+    divides = not (job.train.devices % devices_per_replica(job) or job.rollout.devices % job.rollout.devices_per_engine)
     if used < total and divides:
         keys = ["train.devices"] if job.is_colocated else ["rollout.devices", "train.devices"]
         hint = "give them work (`vime plan --suggest`), or name those to use in cluster.devices"

@@ -42,9 +42,7 @@ DERIVED_BACKEND_ARGS: dict[str, dict[str, str | None]] = {
         "virtual_pipeline_model_parallel_size": "train.parallel",
         "calculate_per_token_loss": "algorithm.loss_average",
         "variable_seq_lengths": None,
-        **dict.fromkeys(
-            ("recompute_granularity", "recompute_method", "recompute_num_layers"), "train.recompute"
-        ),
+        **dict.fromkeys(("recompute_granularity", "recompute_method", "recompute_num_layers"), "train.recompute"),
         **dict.fromkeys(("bf16", "fp16", "params_dtype", "pipeline_dtype"), "model.dtype"),
         **dict.fromkeys(_MEGATRON_SHAPE, "model.path"),
     },
@@ -52,9 +50,7 @@ DERIVED_BACKEND_ARGS: dict[str, dict[str, str | None]] = {
         **dict.fromkeys(("dtype", "torch_dtype"), "model.dtype"),
         **dict.fromkeys(("attn_implementation", "_attn_implementation", "use_cache")),
         "gradient_checkpointing": "train.recompute",
-        **dict.fromkeys(
-            set(Architecture.model_fields) - {"max_position_embeddings", "rope_scaling"}, "model.path"
-        ),
+        **dict.fromkeys(set(Architecture.model_fields) - {"max_position_embeddings", "rope_scaling"}, "model.path"),
     },
 }
 _DERIVED_DOCKER_FLAGS = {"--name", "--net", "--network", "--entrypoint", "--restart"}
@@ -88,9 +84,7 @@ def backend_setting(job: Job) -> Problems:
         if unusable:
             keys = [*(f"train.parallel.{name}" for name in unusable), "train.backend"]
             message = f"fsdp cannot honour train.parallel.{either(unusable)}"
-            yield error(
-                keys, message, "keep only `context` in train.parallel, or use train.backend: megatron"
-            )
+            yield error(keys, message, "keep only `context` in train.parallel, or use train.backend: megatron")
         if train.recompute == "selective":
             yield error("train.recompute", "fsdp has no selective recomputation", "use full or none")
         return
@@ -133,11 +127,7 @@ def derived_argument(job: Job) -> Problems:
         for written in arguments:
             name = argument_name(written).removeprefix("no_")
             if name in table:
-                hint = (
-                    f"remove it, and set {table[name]}"
-                    if table[name]
-                    else "remove it; the runtime relies on it"
-                )
+                hint = f"remove it, and set {table[name]}" if table[name] else "remove it; the runtime relies on it"
                 yield error(f"{section}.{written}", f"vime derives {name}", hint)
             elif (first := spellings.setdefault(name, written)) != written:
                 yield error(f"{section}.{written}", f"{first} and {written} are one argument", "keep one")

@@ -31,9 +31,7 @@ def _indivisible_devices(job: Job, *names: str) -> Problems:
     product = prod(degrees.values())
     if devices % product:
         # A degree that does not divide the devices by itself is the likeliest mistake.
-        suspects = sorted(
-            (n for n in reversed(names) if degrees[n] > 1), key=lambda n: devices % degrees[n] == 0
-        )
+        suspects = sorted((n for n in reversed(names) if degrees[n] > 1), key=lambda n: devices % degrees[n] == 0)
         factors = " x ".join(f"{name} {degree}" for name, degree in degrees.items())
         message = f"{factors} = {product} does not divide the trainer's {devices} devices"
         tries = _tries(job, _keys(*suspects)) | {"train.devices": range(product, 9 * product, product)}
@@ -141,9 +139,7 @@ def expert_split(job: Job) -> Problems:
         yield error(keys, message, "spread them wider", _tries(job, keys))
     if shape.expert_size % parallel.expert_tensor:
         keys = _keys("expert_tensor")
-        message = (
-            f"an expert's {shape.expert_size} columns do not divide over {parallel.expert_tensor} devices"
-        )
+        message = f"an expert's {shape.expert_size} columns do not divide over {parallel.expert_tensor} devices"
         yield error(keys, message, "choose a degree that divides them", _tries(job, keys))
     if parallel.expert > 1 and job.hardware.is_ascend and job.model.dtype != "bfloat16":
         yield error("model.dtype", "expert parallelism runs only in bfloat16", "remove model.dtype")

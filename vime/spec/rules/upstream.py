@@ -84,9 +84,7 @@ def upstream_setting(job: Job) -> Problems:
             )
     for written in job.rollout.engine_args:
         if argument_name(written).removeprefix("no_") in _WITHHELD_ENGINE_ARGS:
-            yield error(
-                f"rollout.engine_args.{written}", f"upstream's train.py decides {written}", "remove it"
-            )
+            yield error(f"rollout.engine_args.{written}", f"upstream's train.py decides {written}", "remove it")
 
 
 @rule("error", after=[upstream_setting], runtime="upstream")
@@ -105,9 +103,7 @@ def upstream_data(job: Job) -> Problems:
     for key, entry in files.items():
         paths = as_tuple(entry.path)
         if len(paths) > 1:
-            yield error(
-                [f"{key}.path", key], "upstream's train.py reads one file", f"join them, {_OR_BUNDLED}"
-            )
+            yield error([f"{key}.path", key], "upstream's train.py reads one file", f"join them, {_OR_BUNDLED}")
         elif not re.sub(ROW_SLICE, "", paths[0]).endswith((".jsonl", ".parquet")):
             yield error(
                 [f"{key}.path", key],
@@ -170,14 +166,10 @@ def upstream_flag(job: Job) -> Problems:
         elif flag in known_flags():
             continue
         elif flag.startswith(("--vllm-", "--no-vllm-")):
-            yield error(
-                key, f"vime derives {flag} from rollout.engine_args", "move it there, without `vllm-`"
-            )
+            yield error(key, f"vime derives {flag} from rollout.engine_args", "move it there, without `vllm-`")
         else:
             close = nearest(flag, known_flags(), 0.85) if index < 40 else None
-            yield warning(
-                key, f"train.py would ignore {flag}", f"did you mean {close}?" if close else "remove it"
-            )
+            yield warning(key, f"train.py would ignore {flag}", f"did you mean {close}?" if close else "remove it")
 
 
 @rule("error", "warning", after=[upstream_setting, too_few_devices], runtime="upstream")
@@ -192,9 +184,7 @@ def upstream_nodes(job: Job) -> Problems:
     """
     sizes, devices = node_sizes(job), job.train.devices
     if len(set(sizes)) > 1:
-        message = (
-            f"upstream's train.py needs equal nodes, and these give {either(sorted(set(sizes)))} devices"
-        )
+        message = f"upstream's train.py needs equal nodes, and these give {either(sorted(set(sizes)))} devices"
         yield error("cluster.nodes", message, f"give each as many, {_OR_BUNDLED}")
     elif devices > sizes[0] and devices % sizes[0]:
         message = f"upstream's trainer cannot have {devices} devices on nodes of {sizes[0]}"

@@ -72,17 +72,13 @@ def reserved_variable(job: Job) -> Problems:
     Fails: env.ASCEND_RT_VISIBLE_DEVICES="0,1"
     Passes: env.HCCL_CONNECT_TIMEOUT=3600
     """
-    sources = _FROM_THE_SPEC | dict.fromkeys(
-        [*address_variables(job), *interface_variables(job)], "cluster.nodes"
-    )
+    sources = _FROM_THE_SPEC | dict.fromkeys([*address_variables(job), *interface_variables(job)], "cluster.nodes")
     for key, name in _named(job):
         if name == "RAY_AUTH_TOKEN":
             if key.startswith("env"):
                 yield error(key, "Ray's token does not belong in a spec", "export it in the launching shell")
         elif name in sources:
-            yield error(
-                key, f"vime derives {name} from {sources[name]}", f"remove it, and set {sources[name]}"
-            )
+            yield error(key, f"vime derives {name} from {sources[name]}", f"remove it, and set {sources[name]}")
         elif name in CLEARED_VARIABLES or name in RUN_TIME_VARIABLES:
             yield error(key, f"vime decides {name} as the job starts", "remove it")
         elif SHELL_NAMES.fullmatch(name):
@@ -107,8 +103,7 @@ def variable_value(job: Job) -> Problems:
     is_split = job.train.backend == "megatron" and parallel.tensor * parallel.context > 1
     faults = {
         "PYTORCH_NPU_ALLOC_CONF": (
-            job.is_colocated
-            and "expandable_segments:True" in env.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", ""),
+            job.is_colocated and "expandable_segments:True" in env.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", ""),
             "a colocated engine cannot sleep with expandable segments on",
         ),
         "VLLM_ASCEND_ENABLE_NZ": (
@@ -134,9 +129,7 @@ def variable_value(job: Job) -> Problems:
     }
     for name, (is_wrong, cause) in faults.items():
         if is_wrong:
-            yield error(
-                f"env.{name}", f"{name} is {env[name][:60]!r}: {cause}", "remove it; the default works"
-            )
+            yield error(f"env.{name}", f"{name} is {env[name][:60]!r}: {cause}", "remove it; the default works")
 
 
 @rule("error", "warning")
@@ -189,11 +182,7 @@ def replaced_search_path(job: Job) -> Problems:
     """
     for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH"):
         if name in job.env:
-            hint = (
-                "list the folders under python_path"
-                if name == "PYTHONPATH"
-                else "set it in the image or shell"
-            )
+            hint = "list the folders under python_path" if name == "PYTHONPATH" else "set it in the image or shell"
             yield warning(f"env.{name}", f"this replaces the whole of {name}, and `$` is not expanded", hint)
 
 
@@ -213,6 +202,4 @@ def proxied_nodes(job: Job) -> Problems:
         listed = set(job.env.get(name, "*").replace(" ", "").split(","))
         missing = [node.address for node in job.cluster.nodes or () if node.address not in listed]
         if missing and "*" not in listed:
-            yield warning(
-                f"env.{name}", f"{name} leaves out the node at {missing[0]}", "list every node's address"
-            )
+            yield warning(f"env.{name}", f"{name} leaves out the node at {missing[0]}", "list every node's address")

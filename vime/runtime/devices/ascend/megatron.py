@@ -26,9 +26,7 @@ _OFF = ("apply_rope_fusion", "moe_permute_fusion")
 class MindSpeedAdapter:
     def __init__(self, job: Job, switches: set[str]) -> None:
         self.refused = sorted(
-            name
-            for name, value in job.train.backend_args.items()
-            if name in switches or (name in _OFF and value)
+            name for name, value in job.train.backend_args.items() if name in switches or (name in _OFF and value)
         )
 
     def configure(self, provider: Any) -> None:

@@ -27,8 +27,6 @@ def packed_attention(
     ):
         prefix = k.size(2) - q.size(2)
         mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool).tril(prefix) if prefix else None
-        output = scaled_dot_product_attention(
-            q, k, v, mask, is_causal=not prefix, scale=scale, enable_gqa=True
-        )
+        output = scaled_dot_product_attention(q, k, v, mask, is_causal=not prefix, scale=scale, enable_gqa=True)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)

@@ -59,14 +59,10 @@ def generate(model: Any, sequences: list[Sequence]) -> None:
     rows, cache = [prompts[sequence.prompt] for sequence in sequences], None
     while True:
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.size(1) :]
-        output = model(
-            tokens, mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
-        )
+        output = model(tokens, mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1)
         for sequence, row in zip(sequences, rows, strict=True):
             sequence.extend(output.logits[row, -1].float())
-        going_on = [
-            (s, (row, s.tokens[-1])) for s, row in zip(sequences, rows, strict=True) if not s.finish_reason
-        ]
+        going_on = [(s, (row, s.tokens[-1])) for s, row in zip(sequences, rows, strict=True) if not s.finish_reason]
         if not going_on:
             return
         # Responses that are alike so far go on sharing a row.

@@ -46,9 +46,7 @@ class Server:
             "/finish_weight_update": self.finish_update,
         }
         app = web.Application(middlewares=[self.guard], client_max_size=64 << 20)
-        app.add_routes(
-            [web.get("/health", self.acknowledge), *(web.post(*route) for route in routes.items())]
-        )
+        app.add_routes([web.get("/health", self.acknowledge), *(web.post(*route) for route in routes.items())])
         app.cleanup_ctx.append(self._batching)
         return app
 
@@ -82,11 +80,7 @@ class Server:
         if sequence.finish_reason == "error":
             raise web.HTTPInternalServerError(text="generation failed; the engine's log says why")
         log_probs = {"content": [{"logprob": value} for value in sequence.log_probs]}
-        choice = {
-            "token_ids": sequence.tokens,
-            "logprobs": log_probs,
-            "finish_reason": sequence.finish_reason,
-        }
+        choice = {"token_ids": sequence.tokens, "logprobs": log_probs, "finish_reason": sequence.finish_reason}
         return web.json_response({"choices": [choice]})
 
     async def _batching(self, app: web.Application) -> AsyncIterator[None]:
@@ -157,9 +151,7 @@ class Server:
         announced = (info["names"], info["dtype_names"], info["shapes"])
         is_handle = "handle" in info
         tensors = (
-            shared_memory.receive(info["handle"], *announced)
-            if is_handle
-            else gloo.receive(self.group, *announced)
+            shared_memory.receive(info["handle"], *announced) if is_handle else gloo.receive(self.group, *announced)
         )
         unknown = []
         for name, tensor in tensors:  # to the end, or the sender would wait for ever

@@ -52,18 +52,13 @@ class Policy(nn.Module):
         self.device, self.ulysses, self.temperature = device, ulysses, job.rollout.temperature
         with torch.device("meta"):
             self.lm = AutoModelForCausalLM.from_config(
-                _config(job),
-                dtype=torch.float32,
-                attn_implementation="vime_packed",
-                experts_implementation="eager",
+                _config(job), dtype=torch.float32, attn_implementation="vime_packed", experts_implementation="eager"
             )
 
     def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
         """The log-probability and the entropy at each of `pack.targets`."""
         attend = partial(self._attend, pack)
-        output = self.lm.model(
-            pack.tokens[None], position_ids=pack.positions[None], use_cache=False, attend=attend
-        )
+        output = self.lm.model(pack.tokens[None], position_ids=pack.positions[None], use_cache=False, attend=attend)
         hidden = output.last_hidden_state[0, pack.predicting]
         return token_log_probs(hidden, self.lm.lm_head.weight, pack.targets, self.temperature)
 
@@ -74,14 +69,10 @@ class Policy(nn.Module):
         return self.ulysses.split_tokens(output)
 
 
-def sharded_policy(
-    job: Job, device: Device, ulysses: Ulysses, mesh: DeviceMesh, weights: str, on_host: bool
-) -> Any:
+def sharded_policy(job: Job, device: Device, ulysses: Ulysses, mesh: DeviceMesh, weights: str, on_host: bool) -> Any:
     """Shards are fp32, and are cast to the job's dtype as each layer is gathered."""
     policy = Policy(job, device, ulysses)
-    precision = MixedPrecisionPolicy(
-        getattr(torch, job.model.dtype), torch.float32, cast_forward_inputs=False
-    )
+    precision = MixedPrecisionPolicy(getattr(torch, job.model.dtype), torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=torch.accelerator.is_available()) if on_host else OffloadPolicy()
     for module in [*policy.lm.model.layers, policy]:
         fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
@@ -103,9 +94,7 @@ def _config(job: Job) -> Any:
     if config.model_type not in MODEL_TYPES:
         raise JobError(f"the model is a {config.model_type}, and fsdp trains only {', '.join(MODEL_TYPES)}")
     if config.attention_dropout:
-        raise JobError(
-            "dropout would change the policy between passes; set train.backend_args.attention_dropout: 0"
-        )
+        raise JobError("dropout would change the policy between passes; set train.backend_args.attention_dropout: 0")
     if getattr(config, "sliding_window", None):
         raise JobError("the model uses sliding-window attention, which packed micro-batches do not support")
     return config
@@ -119,9 +108,7 @@ def _load_shards(policy: Policy, weights: str, device: Device) -> None:
     for name, parameter in policy.lm.named_parameters():
         report_progress(f"loading {weights} into the trainer")
         if rank == 0 and (name not in source or source[name].shape != parameter.shape):
-            raise JobError(
-                f"{weights} has no {name} of shape {list(parameter.shape)}, which model.path needs"
-            )
+            raise JobError(f"{weights} has no {name} of shape {list(parameter.shape)}, which model.path needs")
         whole = torch.empty(parameter.shape, device=device.torch_device)
         if rank == 0:
             whole.copy_(source.pop(name))

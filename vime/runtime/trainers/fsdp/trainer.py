@@ -30,17 +30,12 @@ class FsdpTrainer:
         self.job, self.device = job, device
         self.ulysses = Ulysses(job.train.parallel.context)
         self.replica = dist.get_rank() // self.ulysses.size
-        mesh, offload = (
-            init_device_mesh(device.torch_device.type, (dist.get_world_size(),)),
-            job.train.offload,
-        )
+        mesh, offload = (init_device_mesh(device.torch_device.type, (dist.get_world_size(),)), job.train.offload)
         # An optimizer on the host works on the fp32 shards, so they live there too.
         self.policy = sharded_policy(job, device, self.ulysses, mesh, job.model.weights, offload.optimizer)
         self.reference = None
         if job.algorithm.kl_loss_coef:
-            self.reference = sharded_policy(
-                job, device, self.ulysses, mesh, job.model.reference, offload.reference
-            )
+            self.reference = sharded_policy(job, device, self.ulysses, mesh, job.model.reference, offload.reference)
             self.reference.requires_grad_(False).eval()
         if job.train.recompute == "full":
             self.policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
@@ -78,9 +73,7 @@ class FsdpTrainer:
         with self._weights_on_device():
             for batch, pack in self._packs(batches):
                 log_probs, entropy = self.policy(pack)
-                loss, sums = grpo_loss(
-                    log_probs, entropy, LossInputs.of(batch, pack.owned), self.job.algorithm
-                )
+                loss, sums = grpo_loss(log_probs, entropy, LossInputs.of(batch, pack.owned), self.job.algorithm)
                 (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
                 terms.append(sums)
                 all_log_probs.append(spread(log_probs, pack.owned, batch))
@@ -100,11 +93,7 @@ class FsdpTrainer:
     @torch.no_grad()
     def _clip_gradients(self) -> float:
         gradients = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
-        square = (
-            torch.stack([gradient.square().sum() for gradient in gradients])
-            .sum()
-            .to(self.device.torch_device)
-        )
+        square = torch.stack([gradient.square().sum() for gradient in gradients]).sum().to(self.device.torch_device)
         dist.all_reduce(square)
         norm, limit = math.sqrt(square.item()), self.job.train.optimizer.clip_grad
         if 0 < limit < norm:
@@ -142,9 +131,7 @@ class FsdpTrainer:
             return
         if not offload.optimizer:
             states = self.optimizer.state.values()
-            self.stashed_rest.put(
-                local(state[name]) for state in states for name in ("exp_avg", "exp_avg_sq")
-            )
+            self.stashed_rest.put(local(state[name]) for state in states for name in ("exp_avg", "exp_avg_sq"))
         if self.reference is not None and not offload.reference:
             self.stashed_rest.put(map(local, self.reference.parameters()))
 
@@ -168,6 +155,4 @@ class FsdpTrainer:
             dcp.load(self._state(), checkpoint_id=folder)
 
     def _state(self) -> dict[str, Any]:
-        return {
-            name: {"weight": p.detach(), **self.optimizer.state[p]} for name, p in self.parameters.items()
-        }
+        return {name: {"weight": p.detach(), **self.optimizer.state[p]} for name, p in self.parameters.items()}

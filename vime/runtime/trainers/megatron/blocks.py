@@ -60,9 +60,7 @@ def rows_of(model: Any, vocab_size: int, naming: dict[str, bool] | None = None) 
                 shape, data = (vocab_size, *shape[1:]), data[: max(vocab_size - offset[0], 0)]
             *model_copy, data_copy = shard.replica_id
             is_first_copy = not any(model_copy)
-            block = Block(
-                shard.key, shape, offset, data, is_first_copy and not data_copy, shard.allow_shape_mismatch
-            )
+            block = Block(shard.key, shape, offset, data, is_first_copy and not data_copy, shard.allow_shape_mismatch)
             if data.numel():
                 runs.append(Rows(entry.data, block, is_first_copy))
     return runs

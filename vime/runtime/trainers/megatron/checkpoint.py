@@ -46,8 +46,7 @@ class _SavePlanner(DefaultSavePlanner):
             return TensorWriteData(_chunk(block), TensorProperties(block.data.dtype), Size(block.shape))
 
         items = [
-            WriteItem(index, WriteItemType.SHARD, tensor_data=describe(block))
-            for index, block in self.blocks.items()
+            WriteItem(index, WriteItemType.SHARD, tensor_data=describe(block)) for index, block in self.blocks.items()
         ]
         return SavePlan(items)
 
@@ -88,14 +87,10 @@ def load_blocks(blocks: list[Block], folder: Path) -> None:
     saved = _saved_shapes(folder)
     for block in blocks:
         if (shape := saved.get(block.key)) is None:
-            raise JobError(
-                f"the checkpoint {folder} lacks {block.key}; did Megatron save it, for this model?"
-            )
+            raise JobError(f"the checkpoint {folder} lacks {block.key}; did Megatron save it, for this model?")
         unpadded = (min(shape[0], block.shape[0]), *shape[1:]) if block.may_be_padded else shape
         if unpadded != block.shape:
-            raise JobError(
-                f"{block.key} is {shape} in the checkpoint {folder}, but {block.shape} in the model"
-            )
+            raise JobError(f"{block.key} is {shape} in the checkpoint {folder}, but {block.shape} in the model")
     try:
         load({}, storage_reader=FileSystemReader(folder), planner=_LoadPlanner(blocks))
     except CheckpointException as error:

@@ -31,11 +31,7 @@ REQUIRED = {
     "perform_initialization": True,
     "should_pad_vocab": False,
 }
-DEFAULTS = {
-    "moe_router_dtype": "fp32",
-    "moe_token_dispatcher_type": "alltoall",
-    "attention_softmax_in_fp32": True,
-}
+DEFAULTS = {"moe_router_dtype": "fp32", "moe_token_dispatcher_type": "alltoall", "attention_softmax_in_fp32": True}
 _ONLY_WITH_RECOMPUTE = {
     "recompute_method": "full",
     "recompute_num_layers": "full",
@@ -68,9 +64,7 @@ def make_provider(bridge: Any, config: Any, job: Job, adapter: MegatronAdapter) 
         _check_name(name, provider, derived)
         setattr(provider, name, _parse(name, value, provider))
     if provider.num_moe_experts and job.train.parallel.tensor > 1 and not provider.sequence_parallel:
-        raise JobError(
-            "a mixture of experts with train.parallel.tensor above 1 needs train.parallel.sequence"
-        )
+        raise JobError("a mixture of experts with train.parallel.tensor above 1 needs train.parallel.sequence")
     with refusing_bad_settings():
         provider.finalize()
     return provider
@@ -131,9 +125,7 @@ def _parse(name: str, value: Any, provider: Any) -> Any:
     kind: Any = next((field.type for field in dataclasses.fields(provider) if field.name == name), Any)
     if isinstance(kind, type) and issubclass(kind, Enum):
         if str(value) not in kind.__members__:
-            raise JobError(
-                f"train.backend_args.{name} is {value!r}, not one of {', '.join(kind.__members__)}"
-            )
+            raise JobError(f"train.backend_args.{name} is {value!r}, not one of {', '.join(kind.__members__)}")
         return kind[value]
     try:
         return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)

@@ -8,10 +8,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel import (
-    copy_to_tensor_model_parallel_region,
-    gather_from_sequence_parallel_region,
-)
+from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
 from torch import Tensor
 
 from vime.runtime.algorithm.batch import Floats, MicroBatch
@@ -37,14 +34,10 @@ class Stage:
         num_rows = provider.vocab_size // self.tensor_group.size()
         first_token = self.tensor_group.rank() * num_rows
         self.vocabulary = VocabularyShard(
-            self.tensor_group if self.tensor_group.size() > 1 else None,
-            first_token,
-            max(vocab_size - first_token, 0),
+            self.tensor_group if self.tensor_group.size() > 1 else None, first_token, max(vocab_size - first_token, 0)
         )
 
-    def run(
-        self, batches: list[MicroBatch], loss: Loss | None = None
-    ) -> list[tuple[Floats, dict[str, float]]]:
+    def run(self, batches: list[MicroBatch], loss: Loss | None = None) -> list[tuple[Floats, dict[str, float]]]:
         """Each batch's log-probabilities and loss terms. With a loss, gradients are summed over all ranks.
 
         The last stage's tensor ranks all compute the same, so the first reports and the rest return nothing.

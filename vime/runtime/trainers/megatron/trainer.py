@@ -30,9 +30,7 @@ class MegatronTrainer:
         self.job, self.device = job, device
         self.original = HuggingFaceWeights(model_folder(job.model.path))
         self.vocab_size: int = self.original.config.vocab_size
-        self.provider = make_provider(
-            self.original.bridge, self.original.config, job, device.prepare_megatron()
-        )
+        self.provider = make_provider(self.original.bridge, self.original.config, job, device.prepare_megatron())
         with refusing_bad_settings():
             self.provider.initialize_model_parallel(
                 seed=job.seed,
@@ -55,9 +53,7 @@ class MegatronTrainer:
     def _load(self, path: str) -> Stage:
         report_progress(f"loading {path}")
         with refusing_bad_settings():
-            stage = Stage(
-                self.provider, self.vocab_size, self.job.rollout.temperature, self.device.torch_device
-            )
+            stage = Stage(self.provider, self.vocab_size, self.job.rollout.temperature, self.device.torch_device)
         folder = model_folder(path)
         if torch_dist := checkpoint.find_torch_dist(folder):
             checkpoint.load_torch_dist_weights(stage.gpt, self.vocab_size, torch_dist)
@@ -137,9 +133,7 @@ class MegatronTrainer:
     def _require(self, needed: Residency) -> None:
         """A tensor whose memory is gone would crash the process, or worse, not."""
         if self.residency not in (needed, "everything"):
-            raise RuntimeError(
-                f"this needs {needed} on the device, but the trainer keeps {self.residency} there"
-            )
+            raise RuntimeError(f"this needs {needed} on the device, but the trainer keeps {self.residency} there")
 
     @contextmanager
     def _using(self, needed: Residency) -> Iterator[None]:

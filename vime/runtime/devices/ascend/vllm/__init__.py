@@ -14,9 +14,7 @@ def vllm_launch(job: Job, engine: EngineLayout) -> EngineLaunch:
         raise JobError(f"the {job.rollout.backend} engine cannot run on an NPU; set rollout.backend: vllm")
     env = {VISIBLE_DEVICES: ",".join(map(str, sorted(engine.devices)))}
     if job.is_colocated:
-        env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = (
-            "1"  # handles are pickled; the route wants the run's secret
-        )
+        env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # handles are pickled; the route wants the run's secret
     arguments = {
         "worker_cls": f"{__name__}.worker.AscendWorker",
         # vLLM-Ascend sets this only while it chooses the worker itself.

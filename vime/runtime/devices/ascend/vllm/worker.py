@@ -13,9 +13,7 @@ from vllm_ascend.worker.worker import NPUWorker
 from vime.runtime.transports.base import NamedTensors
 
 
-def _receive_at_once(
-    receive: Callable[..., None], update: Any, load_weights: Callable[[NamedTensors], None]
-) -> None:
+def _receive_at_once(receive: Callable[..., None], update: Any, load_weights: Callable[[NamedTensors], None]) -> None:
     """Over HCCL it would load tensor by tensor, and look up all of the model's parameters for each.
 
     With expert parallelism that also fails: once a worker has its own experts, they have no loader.
