@@ -136,6 +136,10 @@ def compile_kernels(source: Path, work: Path) -> Path:
         torch / "include/torch/csrc/api/include",
         sysconfig.get_path("include"),
     ]
+    # conda keeps torch's headers in the environment's own folder.
+    includes += [Path(sys.prefix, "include"), Path(sys.prefix, "include/torch/csrc/api/include")]
+    if installed_version("torch").startswith("2.10."):
+        ask_older_torch_for_cache_size(csrc / "cpu" / "utils.hpp")
     flags = ["-std=gnu++20", "-O2", "-w", "-fPIC", "-fopenmp", "-mavx2", "-mf16c"]
     flags += ["-DNDEBUG", "-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED", "-DPy_LIMITED_API=3"]
     flags += [f"-I{folder}" for folder in includes]
@@ -157,6 +161,12 @@ def drop_onednn(bindings: Path) -> None:
     """Switch off the block that registers oneDNN's operators."""
     before, marker, after = bindings.read_text().partition("  // Helper function to release oneDNN")
     bindings.write_text(before[: before.rindex("#if ")] + "#if 0\n" + marker + after)
+
+
+def ask_older_torch_for_cache_size(header: Path) -> None:
+    """torch 2.10, which the Ascend image has, lacks the table of capabilities that vLLM looks it up in."""
+    text = header.read_text().replace("auto caps = at::cpu::get_cpu_capabilities();", "")
+    header.write_text(text.replace('caps.at("l2_cache_size").toInt()', "at::cpu::L2_cache_size()"))
 
 
 def install(wheel: Path, pins: dict[str, str], key: str) -> None:

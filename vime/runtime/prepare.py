@@ -41,7 +41,7 @@ def prepare(job_file: Path, flags: list[str]) -> None:
         print(f"resuming from step {step}")
         for change in start.manifest.accepted_changes:
             print(f"accepted: {change}")
-    elif any(path.exists() for path in (output.metrics, output.checkpoints, output.model)):
+    elif output.metrics.exists() or output.model.exists() or any(output.checkpoints.glob("*")):
         staying = {output.logs.name, OWNER, STATUS} if "--restart" in flags else set()
         print(f"starting over; the earlier results are now in {_move_aside(output, staying)}")
     write_whole(output.job_file, job_file.read_text(encoding="utf-8"))
@@ -56,7 +56,12 @@ def _move_aside(output: Output, staying: set[str]) -> Path:
     entries = [path for path in output.root.iterdir() if path.name not in staying and not _is_aside(path)]
     aside.mkdir()
     for path in entries:
-        shutil.move(path, aside / path.name)
+        if path.is_mount():  # such as checkpoints/ on a disk of its own: it stays, and what it holds is copied
+            (aside / path.name).mkdir()
+            for inner in path.iterdir():
+                shutil.move(inner, aside / path.name / inner.name)
+        else:
+            shutil.move(path, aside / path.name)
     return aside
 
 
