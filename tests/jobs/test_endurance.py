@@ -62,8 +62,8 @@ def test_stopping_one_job_leaves_another_and_a_strangers_ray_running(workspace, 
         )
         env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "HOME": str(tmp_path)}
         stranger = subprocess.Popen([*wrapper, sys.executable, "-c", code], cwd=tmp_path, env=env, **pipes)
+        assert stranger.stdout.readline() == "\n"
         scripts = [job.start(wrapper=wrapper) for job in (first, second)]
-        stranger.stdout.readline()
         for job in (first, second):
             job.wait_for_step(1, *scripts)
         first.start(script="stop.sh", wrapper=wrapper).assert_succeeds()

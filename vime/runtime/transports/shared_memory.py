@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vime.runtime.engines.endpoint import Endpoint
+from vime.runtime.memory_file import memory_file
 from vime.runtime.transports.base import BUCKET_BYTES, allocate, buckets, describe
 from vime.runtime.transports.colocation import ranks_by_engine
 from vime.spec.job_file import JobFile
@@ -29,8 +30,7 @@ class SharedMemoryHandles:
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         for bucket in buckets((item for item in tensors if self.engine), self.bucket_bytes):
             assert self.engine is not None
-            # A file without a name: the kernel frees it however this process ends.
-            with open(os.memfd_create("vime-weights"), "wb") as memory:
+            with open(memory_file("vime-weights"), "wb") as memory:
                 for _, tensor in bucket:
                     memory.write(_bytes_of(tensor))
                 memory.flush()

@@ -8,6 +8,8 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
 
+from vime.runtime.memory_file import memory_file
+
 RENDEZVOUS_VARIABLE = "VIME_VLLM_RENDEZVOUS"
 
 
@@ -17,7 +19,7 @@ def prepare() -> None:
     WeightTransferEngineFactory.register_engine("shared_memory", receivers, "SharedMemoryReceiver")
     if RENDEZVOUS_VARIABLE not in os.environ:
         # torch's tcp:// store listens on every interface, and a file with a name would outlive a kill.
-        os.environ[RENDEZVOUS_VARIABLE] = f"file:///proc/{os.getpid()}/fd/{os.memfd_create('rendezvous')}"
+        os.environ[RENDEZVOUS_VARIABLE] = f"file:///proc/{os.getpid()}/fd/{memory_file('rendezvous')}"
     _import_only_once()
     _unlink_queues_once_joined()
     _wait_without_spinning()
