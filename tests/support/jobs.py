@@ -152,13 +152,16 @@ class Workspace:
         return [pid for pid in pids_whose("cwd", self.folder) if containing in command_of(pid)]
 
     def trainer_ranks(self):
-        """Among Ray's workers, those that have gloo's threads."""
+        """Among Ray's workers, those that have loaded torch."""
 
-        def has_gloo(pid):
+        def is_rank(pid):
             with contextlib.suppress(OSError):
-                return any("gloo" in name.read_text() for name in Path(f"/proc/{pid}/task").glob("*/comm"))
+                is_worker = command_of(pid).startswith("ray::") or "/default_worker.py --node" in command_of(pid)
+                return is_worker and "libtorch_cpu" in Path(f"/proc/{pid}/maps").read_text()
 
-        return list(filter(has_gloo, self.processes("ray::")))
+        ranks = list(filter(is_rank, self.processes()))
+        assert ranks
+        return ranks
 
     def snapshot(self):
         """Every file of the output, with its time and content."""
