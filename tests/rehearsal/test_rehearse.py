@@ -98,9 +98,8 @@ def test_a_reference_job_rehearses_and_leaves_its_output_alone(tmp_path, start, 
             r"rollout.engine_args.*enable_prefix_cachng.*did you mean enable_prefix_caching",
         ),
         pytest.param({"reward": {"function": "mine.stuck"}}, r"hung in .*mine.stuck", marks=pytest.mark.slow),
-        ({"runtime": "upstream", "cluster.hardware": "a2", "container": False}, r"--set runtime=bundled"),
     ],
-    ids=["hook", "prompt_key", "reward", "engine_args", "hang", "upstream"],
+    ids=["hook", "prompt_key", "reward", "engine_args", "hang"],
 )
 def test_a_mistake_is_named_before_anything_is_launched(tmp_path, spec, capsys, changes, said):
     assert main(["rehearse", spec(changes)]) == 1
@@ -108,6 +107,13 @@ def test_a_mistake_is_named_before_anything_is_launched(tmp_path, spec, capsys, 
     assert re.search(said, printed), printed
     assert "launching" not in printed
     assert_leaves_nothing(printed, tmp_path)
+
+
+def test_an_upstream_job_is_refused_before_anything_is_made(capsys):
+    assert main(["rehearse", str(SPECS[0]), "--set", "runtime=upstream"]) == 1
+    printed = capsys.readouterr().err
+    assert "--set runtime=bundled" in printed
+    assert "rehearsing" not in printed
 
 
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, spec, start):
