@@ -34,7 +34,7 @@ def source(tmp_path_factory):
 
 def requirement(kind, source, extras=""):
     if kind == "git":
-        return f"vime{extras} @ git+file://{source}"
+        return f"git+file://{source}"
     run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", source / "dist", source)
     return f"{next(source.glob('dist/*.whl'))}{extras}"
 
