@@ -1,6 +1,7 @@
 """The `vime` command. Only the chosen command's module is imported, so each starts quickly."""
 
 import argparse
+import gc
 import importlib
 import keyword
 import os
@@ -30,6 +31,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(100_000)  # at the default, collecting takes a good part of the time of a large spec
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="vime", description="GRPO jobs for Ascend NPUs, from a YAML spec.")
     parser.add_argument("--version", action="version", version=f"vime {__version__}")
