@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.jobs import ROWS, free_port_block
+from tests.support.jobs import ROWS
 from tests.support.models import make_model
 from tests.support.specs import make_job_file
 from vime.runtime.doctor import CHECKS, _problems
 from vime.runtime.doctor.base import Site
+from vime.runtime.supervisor.network import free_port_block
 
 
 @pytest.fixture(scope="session")

@@ -8,13 +8,14 @@ import pytest
 from tests.support.models import make_model, make_tokenizer
 from tests.support.specs import make_job
 from vime.rehearsal.hook import SETTINGS_VARIABLE, STAND_IN_REWARD
-from vime.rehearsal.launch import free_port_block
 from vime.rehearsal.rehearse import compile_launches, derive
 from vime.runtime.inputs import load_data
+from vime.runtime.supervisor.network import SPARE_BLOCKS, reserved_port_block
 from vime.runtime.tokenizer import load_tokenizer
 from vime.spec.layout import Layout
 from vime.spec.lint import lint
 from vime.spec.loader import load
+from vime.spec.models.cluster import PORTS_PER_JOB, Ports
 
 SPECS = sorted((Path(__file__).parents[2] / "specs").glob("qwen3-*.yaml"))
 MOE = next(path for path in SPECS if path.stem == "qwen3-30b-a3b")
@@ -132,5 +133,9 @@ def test_nothing_reaches_the_real_jobs_trackers_or_devices(tmp_path, monkeypatch
 
 def test_two_rehearsals_never_share_ports(monkeypatch):
     monkeypatch.setattr("random.SystemRandom.sample", lambda self, bases, count: bases[::-1])
-    with free_port_block() as first, free_port_block() as second:
+    with reserved_port_block() as first, reserved_port_block() as second:
         assert second + 1000 <= first <= 32768 - 1000
+
+
+def test_a_rehearsal_never_takes_the_default_ports():
+    assert all(abs(base - Ports().base) >= PORTS_PER_JOB for base in SPARE_BLOCKS)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -15,7 +14,7 @@ import pytest
 
 from tests.support.models import make_model
 from tests.support.specs import write_spec
-from vime.runtime.supervisor.network import is_port_free
+from vime.runtime.supervisor.network import free_port_block
 
 DEADLINE = 540
 ENVIRONMENT = os.environ | {
@@ -31,11 +30,6 @@ def wait_for(condition, what, deadline=DEADLINE):
         assert time.monotonic() < end, f"waited in vain for {what}"
         time.sleep(0.02)
     return result
-
-
-def free_port_block():
-    bases = random.SystemRandom().sample(range(10000, 21000, 1000), 11)
-    return next(b for b in bases if all(is_port_free("127.0.0.1", port) for port in range(b, b + 104)))
 
 
 def pids_whose(link, target):

@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import random
 import re
 import signal
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -21,32 +19,14 @@ from vime.compile.folder import Folder
 from vime.compile.render import render
 from vime.runtime.errors import JobError
 from vime.runtime.supervisor.head import VERDICT_FILE
-from vime.runtime.supervisor.network import is_port_free
 from vime.runtime.supervisor.plan import JOB_FILE, PROGRESS_FILE, SCRATCH_VARIABLE
 from vime.runtime.supervisor.processes import describe_exit, spawn
 from vime.runtime.supervisor.records import read_json
 from vime.spec.layout import nodes_of
 from vime.spec.lint import lint
 from vime.spec.models import Job
-from vime.spec.models.cluster import PORTS_PER_JOB, Ports
 
 Say = Callable[[str], None]
-
-_FIRST_EPHEMERAL_PORT = 32768
-_SPARE_PORT = 499  # within a block; no job listens on it
-
-
-@contextlib.contextmanager
-def free_port_block() -> Iterator[int]:
-    """Its first port. One port is held meanwhile, so that another rehearsal takes another block."""
-    bases = list(range(10000, _FIRST_EPHEMERAL_PORT - PORTS_PER_JOB, PORTS_PER_JOB))
-    bases.remove(Ports().base)  # a real job may be about to start there
-    for base in random.SystemRandom().sample(bases, len(bases)):
-        if all(is_port_free("127.0.0.1", port) for port in range(base, base + _SPARE_PORT + 1)):
-            with socket.create_server(("127.0.0.1", base + _SPARE_PORT)):
-                yield base
-            return
-    raise JobError(f"no block of {PORTS_PER_JOB:,} ports from 10000 to 32000 is free on this machine")
 
 
 @dataclass(frozen=True)

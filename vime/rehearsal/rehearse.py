@@ -5,13 +5,14 @@ from pathlib import Path
 
 from vime.rehearsal import cpu, stand_ins
 from vime.rehearsal.hook import SETTINGS_VARIABLE, STAND_IN_REWARD, Record, Settings
-from vime.rehearsal.launch import Launch, Say, free_port_block
+from vime.rehearsal.launch import Launch, Say
 from vime.rehearsal.miniature import Miniature
 from vime.rehearsal.proof import Proof, take_records
 from vime.rehearsal.shrink import DEGREES, STEPS, shrink
 from vime.rehearsal.table import Rows, Table
 from vime.rehearsal.tiny_model import use_tiny_model
 from vime.runtime.errors import JobError
+from vime.runtime.supervisor.network import reserved_port_block
 from vime.spec.layout import Layout
 from vime.spec.models import Job
 from vime.spec.models.inputs import CustomReward
@@ -39,13 +40,11 @@ def compile_launches(mini: Miniature, port_base: int) -> tuple[Launch, Launch]:
 
 def rehearse(job: Job, folder: Path, calls_urls: bool, say: Say) -> Table:
     """Raises a JobError that names the cause."""
-    if job.runtime != "bundled":
-        raise JobError("only vime's own runtime runs on a CPU; to rehearse with it, add --set runtime=bundled")
     cpu.require_backends(job)
     mini = derive(job, folder, calls_urls)
     settings = Settings.model_validate_json(mini.changes["env"][SETTINGS_VARIABLE])
     try:
-        with free_port_block() as port_base:
+        with reserved_port_block() as port_base:
             _perform(mini, settings, *compile_launches(mini, port_base), say)
     except JobError as error:
         note = f"\nThe data was not the job's: {data}" if (data := mini.table.replaced.get("data")) else ""

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from vime.rehearsal.launch import Launch, Say, free_port_block
+from vime.rehearsal.launch import Launch, Say
 from vime.rehearsal.miniature import Miniature
 from vime.rehearsal.on_device.compare import compare
 from vime.rehearsal.on_device.derive import derive
@@ -15,13 +15,14 @@ from vime.rehearsal.table import Rows
 from vime.runtime.errors import JobError
 from vime.runtime.metrics import read_metrics
 from vime.runtime.output import Output
+from vime.runtime.supervisor.network import reserved_port_block
 from vime.spec.layout import nodes_of
 from vime.spec.models import Job
 
 
 def perform(report: Report, folder: Path, say: Say) -> None:
     mini = derive(report.job, folder)
-    with free_port_block() as port_base:
+    with reserved_port_block() as port_base:
         launch = Launch.compile(mini.spec({"cluster.ports.base": port_base}), folder / "start")
         report.ran, report.unknown = _what_runs(mini, launch.job), _what_stays_unknown(mini)
         say("launching for one update, a save and an evaluation")

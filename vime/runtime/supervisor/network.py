@@ -1,9 +1,16 @@
 """This host's interfaces and ports."""
 
+import contextlib
 import ctypes
+import random
 import socket
+from collections.abc import Iterator
 
 from .verdict import failure
+
+# Below the kernel's ephemeral ports, and not the spec's default block, where a real job may be about to start.
+SPARE_BLOCKS = [base for base in range(10000, 32000, 1000) if base != 21000]
+_MARKER_OFFSET = 499  # within a block; no job listens on it
 
 
 class _InterfaceAddress(ctypes.Structure):
@@ -47,3 +54,19 @@ def is_port_free(address: str, port: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def free_port_block() -> int:
+    """A value for cluster.ports.base. It is drawn at random, so that two callers seldom get the same."""
+    for base in random.SystemRandom().sample(SPARE_BLOCKS, len(SPARE_BLOCKS)):
+        if all(is_port_free("127.0.0.1", port) for port in range(base, base + _MARKER_OFFSET + 1)):
+            return base
+    raise OSError("no block of 1,000 ports from 10000 to 32000 is free on this machine")
+
+
+@contextlib.contextmanager
+def reserved_port_block() -> Iterator[int]:
+    """One port of it is held meanwhile, so that no other caller gets the block between two launches."""
+    base = free_port_block()
+    with socket.create_server(("127.0.0.1", base + _MARKER_OFFSET)):
+        yield base
