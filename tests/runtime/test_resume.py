@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -200,6 +202,34 @@ def test_steps_without_a_usable_checkpoint_are_moved_aside_only_by_fresh(history
     assert [
         len(read_metrics(history.output.root / f"{name}/metrics.jsonl")) for name in ("previous", "previous-2")
     ] == [3, 1]
+
+
+def test_a_new_disks_own_folder_is_no_result(history):
+    disks = [history.output.root, history.output.checkpoints]
+    for disk in disks:
+        (disk / "lost+found").mkdir(parents=True)
+    history.run(1)
+    assert not (history.output.root / "previous").exists()
+    history.start()
+    assert (history.output.root / "lost+found").is_dir()
+
+
+@pytest.mark.parametrize("mount", ["-t tmpfs none", "--bind elsewhere"])
+def test_a_mount_point_is_emptied_and_stays(tmp_path, mount):
+    for folder in ("output/checkpoints", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+    script = f"""
+        mount {mount} output/checkpoints
+        mkdir output/checkpoints/step-2 output/checkpoints/lost+found
+        echo weights >output/checkpoints/step-2/shard
+        "$0" -c "$1"
+        ls output/checkpoints
+    """
+    move = "import pathlib, vime.runtime.supervisor.earlier as e; e.move_aside(pathlib.Path('output'))"
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", script, sys.executable, move]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert printed.splitlines()[1:] == ["lost+found"]
+    assert (tmp_path / "output/previous/checkpoints/step-2/shard").read_text() == "weights\n"
 
 
 def test_a_restart_does_not_repeat_fresh(history):

@@ -1,6 +1,8 @@
-"""The head's side of the line between supervisors, over real sockets on loopback."""
+"""A node's checks, and the head's side of the line between supervisors, over real sockets on loopback."""
 
 import json
+import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,8 @@ import pytest
 from tests.support.ranks import free_port
 from tests.support.specs import make_job_file
 from vime.runtime.supervisor import link, records
+from vime.runtime.supervisor.network import free_port_block
+from vime.runtime.supervisor.node import Node
 from vime.runtime.supervisor.plan import Plan
 from vime.runtime.supervisor.roster import Roster
 from vime.runtime.supervisor.verdict import Verdict, failure
@@ -53,3 +57,28 @@ def test_an_output_root_that_is_a_file_is_refused_and_not_owned():
     with pytest.raises(Verdict, match="check output_root"):
         records.lock_output(output)
     assert not records.owns(output, "attempt")
+
+
+@pytest.fixture
+def node(monkeypatch):
+    """It leaves pytest's signals and other children alone."""
+    monkeypatch.setattr("vime.runtime.supervisor.node.StopRequest", lambda name: None)
+    monkeypatch.setattr("vime.runtime.supervisor.node.end_descendants", lambda: None)
+    compiled = json.loads(make_job_file({"secrets": ["A_KEY"], "cluster.ports.base": free_port_block()}).to_json())
+    with Node(Plan("local", {}, compiled["job"], compiled["layout"]), [], None) as node:
+        yield node
+
+
+def test_without_doctor_a_node_checks_its_secrets_and_ports(node, monkeypatch):
+    with pytest.raises(Verdict, match="secrets name A_KEY"):
+        node.check(None, lambda: None)
+    monkeypatch.setenv("A_KEY", "set")
+    node.check(None, lambda: None)
+    with socket.create_server(("127.0.0.1", node.plan.ports["ray"])), pytest.raises(Verdict, match=r"\(ray\) is taken"):
+        node.check(None, lambda: None)
+
+
+def test_what_doctor_lets_pass_is_not_refused_again(node):
+    """Or VIME_DOCTOR_IGNORE could not get a job past those checks."""
+    with socket.create_server(("127.0.0.1", node.plan.ports["ray"])):
+        node.check([sys.executable, "-c", ""], lambda: None)

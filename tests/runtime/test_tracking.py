@@ -10,8 +10,7 @@ from tests.support.specs import make_job
 from vime.runtime.errors import JobError
 from vime.runtime.metrics import append_metrics, drop_metrics_after
 from vime.runtime.output import Output
-from vime.runtime.support import require_support
-from vime.runtime.tracking import Tracking
+from vime.runtime.tracking import Tracking, require_trackers
 
 OFFLINE = {"tensorboard": {}, "wandb": {"mode": "offline"}, "swanlab": {"mode": "offline"}}
 
@@ -133,11 +132,11 @@ def test_a_new_folder_gets_the_earlier_steps(tracked_job, tmp_path):
 def test_a_missing_package_is_refused_with_its_extra(tracked_job, monkeypatch, name, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(JobError, match=rf"needs {package}; install vime\[tracking\]"):
-        require_support(tracked_job({name: OFFLINE[name]}))
+        require_trackers(tracked_job({name: OFFLINE[name]}))
 
 
 @pytest.mark.parametrize("name", ["wandb", "swanlab"])
 def test_online_tracking_without_a_key_is_refused(tracked_job, monkeypatch, name):
     monkeypatch.delenv(key := f"{name.upper()}_API_KEY", raising=False)
     with pytest.raises(JobError, match=f"needs {key}; export it"):
-        require_support(tracked_job({name: {}}))
+        require_trackers(tracked_job({name: {}}))

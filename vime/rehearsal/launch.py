@@ -18,10 +18,9 @@ import yaml
 from vime.compile.folder import Folder
 from vime.compile.render import render
 from vime.runtime.errors import JobError
-from vime.runtime.supervisor.head import VERDICT_FILE
 from vime.runtime.supervisor.plan import JOB_FILE, PROGRESS_FILE, SCRATCH_VARIABLE
 from vime.runtime.supervisor.processes import describe_exit, spawn
-from vime.runtime.supervisor.records import read_json
+from vime.runtime.supervisor.records import take_verdict
 from vime.spec.layout import nodes_of
 from vime.spec.lint import lint
 from vime.spec.models import Job
@@ -59,20 +58,22 @@ class Launch:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        if verdict := read_json(self.folder / VERDICT_FILE):
-            raise JobError(verdict["reason"])
+        if verdict := take_verdict(self.folder / JOB_FILE):
+            raise JobError(verdict.reason)
         if process.returncode:
             raise JobError(f"the process that tried the data and the hooks {describe_exit(process.returncode)}")
 
     def run(self, say: Say) -> None:
         """Passes on what the job prints, up to its verdict."""
         script = self.folder / "nodes" / nodes_of(self.job)[0].name / "launch.sh"
-        is_verdict = re.compile(rf"vime: (error|{re.escape(self.job.name)} (succeeded|failed|stopped)): ").match
+        verdict_start = re.compile(rf"vime: (error|{re.escape(self.job.name)} (succeeded|failed|stopped)): ")
         verdict: list[str] = []
         with _running(["bash", str(script)], self._environment()) as (process, lines):
             for line in lines:
-                if verdict or (start := is_verdict(line)):
-                    verdict.append(line if verdict or not start else line[start.end() :])
+                if verdict:
+                    verdict.append(line)
+                elif start := verdict_start.match(line):
+                    verdict.append(line[start.end() :])
                 else:
                     say(f"  {line.removeprefix('vime: ')}")
         if process.returncode:

@@ -12,7 +12,7 @@ from vime.runtime.engines.pool import Completion, EnginePool
 from vime.runtime.entry import reporting_verdict
 from vime.runtime.inputs import Inputs
 from vime.runtime.rollout import Rollout, Task
-from vime.runtime.support import require_support
+from vime.runtime.tracking import require_trackers
 from vime.runtime.vllm_plugin.serve import parse
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
@@ -53,7 +53,7 @@ def try_engine_args(job: Job) -> None:
 if __name__ == "__main__":
     with reporting_verdict(Path(sys.argv[1])):
         checked = JobFile.read(sys.argv[1]).job
-        require_support(checked)
+        require_trackers(checked)
         asyncio.new_event_loop().run_until_complete(try_inputs(checked))
         try_engine_args(checked)
     os._exit(0)  # a hook's threads must not keep it alive

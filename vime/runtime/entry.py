@@ -1,6 +1,5 @@
 """What the programs that the supervisor runs share: how they tell it the way that they ended."""
 
-import json
 import logging
 import traceback
 from collections.abc import Iterator
@@ -8,8 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vime.runtime.errors import CrashError, JobError
-from vime.runtime.supervisor.head import VERDICT_FILE
-from vime.runtime.supervisor.records import write_whole
+from vime.runtime.supervisor.records import leave_verdict
 from vime.runtime.supervisor.verdict import Verdict, failure
 from vime.spec.job_file import JobFileError
 
@@ -32,4 +30,4 @@ def reporting_verdict(job_file: Path) -> Iterator[None]:
         logging.getLogger("vime").debug("a fault in vime", exc_info=True)
         traceback.print_exc()
         verdict = failure(f"a fault in vime itself, whose traceback is above: {type(error).__name__}: {error}")
-    write_whole(job_file.with_name(VERDICT_FILE), json.dumps(verdict.as_dict()))
+    leave_verdict(job_file, verdict)

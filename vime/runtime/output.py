@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from vime.runtime.supervisor.plan import JOB_FILE
+from vime.runtime.supervisor.records import LAUNCH
 from vime.spec.models import Job
 
 
@@ -40,9 +42,9 @@ class Output:
 
     @property
     def launch(self) -> Path:
-        return self.root / "launch"
+        return self.root / LAUNCH
 
     @property
     def job_file(self) -> Path:
         """A copy of the job.json that last ran here."""
-        return self.root / "job.json"
+        return self.root / JOB_FILE

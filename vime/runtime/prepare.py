@@ -1,24 +1,27 @@
 """Readies the output for a start, or refuses it. The supervisor runs this first, with the output locked."""
 
-import shutil
 import sys
 from pathlib import Path
 
 from vime.runtime.checkpoints.resume import Start, decide
-from vime.runtime.checkpoints.store import discard_partials, unused_path
+from vime.runtime.checkpoints.store import discard_partials
 from vime.runtime.entry import START_FILE, reporting_verdict
+from vime.runtime.errors import JobError
 from vime.runtime.metrics import drop_metrics_after
 from vime.runtime.output import Output
-from vime.runtime.supervisor.records import LOCK, OWNER, STATUS, read_json, update_status, write_whole
+from vime.runtime.supervisor.earlier import contents, move_aside, unused_path
+from vime.runtime.supervisor.records import OWNER, STATUS, read_json, update_status, write_whole
 from vime.runtime.supervisor.verdict import Verdict
-from vime.runtime.support import require_support
+from vime.runtime.tracking import require_trackers
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
 
 
 def check_start(job: Job, flags: list[str], verifies: bool = True) -> Start:
     """Touches no result. Raises if the start is refused, or if there is nothing left to do."""
-    require_support(job)
+    if job.runtime == "upstream":
+        raise JobError("this job is for upstream's train.py; start it with its own launch.sh or docker.sh")
+    require_trackers(job)
     start = decide(job, "--fresh" in flags, "--accept-changes" in flags, "--restart" in flags, verifies)
     if start.is_finished:
         root, model = Output.of(job).root, Output.of(job).model
@@ -41,32 +44,11 @@ def prepare(job_file: Path, flags: list[str]) -> None:
         print(f"resuming from step {step}")
         for change in start.manifest.accepted_changes:
             print(f"accepted: {change}")
-    elif output.metrics.exists() or output.model.exists() or any(output.checkpoints.glob("*")):
-        staying = {output.logs.name, OWNER, STATUS} if "--restart" in flags else set()
-        print(f"starting over; the earlier results are now in {_move_aside(output, staying)}")
+    elif output.metrics.exists() or output.model.exists() or contents(output.checkpoints):
+        move_aside(output.root, staying={output.logs.name, OWNER, STATUS} if "--restart" in flags else ())
     write_whole(output.job_file, job_file.read_text(encoding="utf-8"))
     update_status(output.root, state="starting", step=step, steps=job.train.steps, reason=None)
     job_file.with_name(START_FILE).write_text(start.manifest.model_dump_json(), encoding="utf-8")
-
-
-def _move_aside(output: Output, staying: set[str]) -> Path:
-    # Inside the output, which in a container is a mount point.
-    aside = unused_path(output.root / "previous")
-    staying = staying | {LOCK, output.launch.name}
-    entries = [path for path in output.root.iterdir() if path.name not in staying and not _is_aside(path)]
-    aside.mkdir()
-    for path in entries:
-        if path.is_mount():  # such as checkpoints/ on a disk of its own: it stays, and what it holds is copied
-            (aside / path.name).mkdir()
-            for inner in path.iterdir():
-                shutil.move(inner, aside / path.name / inner.name)
-        else:
-            shutil.move(path, aside / path.name)
-    return aside
-
-
-def _is_aside(path: Path) -> bool:
-    return path.name.partition("-")[0] == "previous"
 
 
 if __name__ == "__main__":

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vime.runtime.checkpoints.manifest import Damaged, Manifest
-from vime.runtime.checkpoints.settings import MISSING, differences, learning_settings
+from vime.runtime.checkpoints.settings import MISSING, learning_settings
 from vime.runtime.checkpoints.store import saved_checkpoints
 from vime.runtime.errors import JobError
 from vime.runtime.metrics import read_metrics
 from vime.runtime.output import Output
-from vime.runtime.supervisor.records import read_json
+from vime.runtime.supervisor.earlier import differences
+from vime.runtime.supervisor.records import STATUS, read_json
 from vime.spec.models import Job
 
 
@@ -50,12 +52,17 @@ def _final_manifest(output: Output) -> Manifest | None:
         return None
 
 
+def _last_job(output: Output) -> Any:
+    """Not validated, since another version may have written it."""
+    return read_json(output.job_file).get("job", {})
+
+
 def _is_long_enough(job: Job, output: Output, final: Manifest) -> bool:
     if job.train.steps:
         return final.step >= job.train.steps
     # How many steps an epoch has is known only once the data has been read, as it was for the last start.
-    last_epochs = read_json(output.job_file).get("job", {}).get("train", {}).get("epochs", 0)
-    return final.step == read_json(output.root / "status.json").get("steps") and last_epochs >= job.train.epochs
+    last_epochs = _last_job(output).get("train", {}).get("epochs", 0)
+    return final.step == read_json(output.root / STATUS).get("steps") and last_epochs >= job.train.epochs
 
 
 def _with_settings(saved: Manifest, settings: dict[str, object], folder: Path, accepts_changes: bool) -> Manifest:
@@ -80,9 +87,7 @@ def _with_settings(saved: Manifest, settings: dict[str, object], folder: Path, a
 def _require_nothing_to_lose(job: Job, output: Output, damaged: dict[Path, str]) -> None:
     """Only a job that died before its first checkpoint was due starts over by itself."""
     steps_done = max((line["step"] for line in read_metrics(output.metrics)), default=0)
-    last_checkpoint = (
-        read_json(output.job_file).get("job", {}).get("checkpoint", job.checkpoint and dict(job.checkpoint))
-    )
+    last_checkpoint = _last_job(output).get("checkpoint", job.checkpoint and dict(job.checkpoint))
     if damaged or output.model.exists() or steps_done > (last_checkpoint["every"] if last_checkpoint else 0):
         details = "".join(f"\n  {folder.name} is damaged: {why}" for folder, why in damaged.items())
         raise JobError(

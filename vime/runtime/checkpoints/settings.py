@@ -1,7 +1,6 @@
 """The settings that decide what a job learns. Files count by their content, so they may move."""
 
 import hashlib
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ _SAMPLED_BYTES = 1 << 16
 
 
 def learning_settings(job: Job) -> dict[str, Any]:
-    settings = _flatten(job.model_dump(mode="json", include=_LEARNING_KEYS))
+    settings = flattened(job.model_dump(mode="json", include=_LEARNING_KEYS))
     models = {"model.path": job.model.path, "model.weights": job.model.weights}
     if job.algorithm.kl_loss_coef:
         models["model.reference"] = job.model.reference
@@ -35,18 +34,11 @@ def learning_settings(job: Job) -> dict[str, Any]:
     return settings | fingerprints | {"data.path": _data_fingerprint(as_tuple(job.data.path))}
 
 
-def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [
-        f"{key}: {json.dumps(saved.get(key), ensure_ascii=False)} -> {json.dumps(now.get(key), ensure_ascii=False)}"
-        for key in sorted({*saved, *now})
-        if saved.get(key) != now.get(key)
-    ]
-
-
-def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key."""
     flat: dict[str, Any] = {}
     for name, value in section.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat
 
 

@@ -2,11 +2,11 @@
 
 import re
 import shutil
-from itertools import count
 from pathlib import Path
 
-from vime.runtime.checkpoints.manifest import Manifest
+from vime.runtime.checkpoints.manifest import MANIFEST, Manifest
 from vime.runtime.output import Output
+from vime.runtime.supervisor.earlier import unused_path
 from vime.runtime.supervisor.records import read_json
 
 _PARTIAL = ".partial"
@@ -37,7 +37,7 @@ def commit_model(output: Output, partial: Path, manifest: Manifest) -> None:
     """The model of a shorter run that this one continues is kept beside it."""
     manifest.seal(partial)
     if output.model.exists():
-        step = read_json(output.model / "manifest.json").get("step", "unknown")
+        step = read_json(output.model / MANIFEST).get("step", "unknown")
         output.model.rename(unused_path(output.root / f"model-step-{step}"))
     partial.rename(output.model)
 
@@ -45,8 +45,3 @@ def commit_model(output: Output, partial: Path, manifest: Manifest) -> None:
 def discard_partials(output: Output) -> None:
     for folder in [*output.root.glob(f".*{_PARTIAL}"), *output.checkpoints.glob(f".*{_PARTIAL}")]:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def unused_path(path: Path) -> Path:
-    candidates = (path.with_name(f"{path.name}-{n}") if n > 1 else path for n in count(1))
-    return next(candidate for candidate in candidates if not candidate.exists())

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from vime import __version__
+from vime.runtime.checkpoints.settings import flattened
 from vime.runtime.metrics import Metrics
 from vime.runtime.report import charts
 from vime.runtime.report.charts import Axis, Chart, figure
@@ -135,7 +136,7 @@ def _times(runs: list[Results]) -> list[tuple[Chart, dict[str, tuple[float, floa
 
 
 def _settings(runs: list[Results]) -> dict[str, list[str]]:
-    jobs = [_flattened(run.job) for run in runs]
+    jobs = [flattened(run.job) for run in runs]
     for job in jobs:
         job.setdefault("reward", job.get("reward.function", "a URL" if "reward.url" in job else None))
     compared = dict.fromkeys(key for job in jobs for key in job if key.split(".")[0] in _COMPARED_SECTIONS)
@@ -145,13 +146,6 @@ def _settings(runs: list[Results]) -> dict[str, list[str]]:
         for key, values in rows.items()
         if any(job.get(key) is not None for job in jobs) and (key in _MAIN_SETTINGS or len(set(values)) > 1)
     }
-
-
-def _flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in section.items():
-        flat |= _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return flat
 
 
 def _as_text(value: Any) -> str:

@@ -39,7 +39,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _bundled_steps(_: Node) -> Steps:
-    return Steps(doctor=(sys.executable, "-P", "-m", "vime", "doctor"))
+    python = (sys.executable, "-P", "-m")
+    return Steps(
+        prepare=(*python, "vime.runtime.prepare"),
+        driver=(*python, "vime.runtime.driver"),
+        doctor=(*python, "vime", "doctor"),
+    )
 
 
 def run(args: argparse.Namespace, steps_for: Callable[[Node], Steps] = _bundled_steps) -> int:

@@ -5,7 +5,6 @@ import os
 import secrets
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,17 +16,13 @@ from .processes import describe_exit, spawn
 from .roster import Roster
 from .verdict import Verdict, crash, failure
 
-# In the scratch folder: how a step that the supervisor ran has ended.
-VERDICT_FILE = "verdict.json"
-_PYTHON = (sys.executable, "-P", "-m")
-
 
 @dataclass(frozen=True)
 class Steps:
-    """The runtime's commands. Each is given job.json; one that ends the job writes VERDICT_FILE beside it."""
+    """A runtime's commands. Each is given job.json; one that ends the job leaves a verdict beside it."""
 
-    prepare: Sequence[str] = (*_PYTHON, "vime.runtime.prepare")
-    driver: Sequence[str] = (*_PYTHON, "vime.runtime.driver")
+    prepare: Sequence[str]
+    driver: Sequence[str]
     doctor: Sequence[str] | None = None
 
 
@@ -38,7 +33,7 @@ class Head:
         self.roster = Roster(self.plan, node.token, self.attempt)
         self.lock: int | None = None
         self.driver: subprocess.Popen[bytes] | None = None
-        self.stopping: str | None = None  # why
+        self.stop_reason: str | None = None  # set once the driver has been asked to save and stop
 
     def run(self) -> Verdict:
         try:
@@ -72,7 +67,7 @@ class Head:
                 self.node.logs = []
                 return failure(f"{output} is out of reach, or a later start has taken it over; {verdict.reason}")
             self.node.clear(verdict)
-            if not verdict.is_crash or number > num_restarts or self.stopping:
+            if not verdict.is_crash or number > num_restarts or self.stop_reason:
                 return verdict
             self.node.say(f"{verdict.reason}\nrestart {number} of {num_restarts}")
             number += 1
@@ -80,7 +75,7 @@ class Head:
 
     def _prepare(self, flags: Sequence[str]) -> None:
         code, said = self.node.run([*self.steps.prepare, str(self.node.job_file), *flags], self._watch_for_stop)
-        if verdict := self._take_verdict():
+        if verdict := records.take_verdict(self.node.job_file):
             raise verdict
         if code:
             raise failure(f"preparing {self.plan.output} failed:\n{said}")
@@ -126,26 +121,21 @@ class Head:
         def watch_progress() -> None:
             self._watch()
             idle = stall.idle_seconds({self.plan.node: self.node.progress()} | self.roster.progress())
-            if self.stopping and idle > GRACE_SECONDS:
-                raise Verdict("stopped", f"{self.stopping}; nothing was saved, as the job hangs in {stall.last}")
+            if self.stop_reason and idle > GRACE_SECONDS:
+                raise Verdict("stopped", f"{self.stop_reason}; nothing was saved, as the job hangs in {stall.last}")
             if idle > (timeout := self.plan.job["stall_timeout"]):
                 raise crash(f"no progress within stall_timeout ({timeout} s); the job hangs in {stall.last}")
 
         self.node.wait(lambda: driver.poll() is not None, watch_progress)
-        verdict = self._take_verdict() or crash(f"the driver on {self.plan.node} {describe_exit(driver.returncode)}")
-        if self.stopping and verdict.state != "succeeded":
-            return Verdict("stopped", f"{self.stopping}; {verdict.reason}")
+        ending = f"the driver on {self.plan.node} {describe_exit(driver.returncode)}"
+        verdict = records.take_verdict(self.node.job_file) or crash(ending)
+        if self.stop_reason and verdict.state != "succeeded":
+            return Verdict("stopped", f"{self.stop_reason}; {verdict.reason}")
         if verdict.is_crash:
             # The driver sees only that an actor is gone. A node's own report says why.
             time.sleep(3 * link.BEAT_SECONDS if self.plan.workers else 0)
             self._watch()
         return verdict
-
-    def _take_verdict(self) -> Verdict | None:
-        path = self.node.scratch / VERDICT_FILE
-        fields = records.read_json(path)
-        path.unlink(missing_ok=True)
-        return Verdict(**fields) if fields else None
 
     def _watch(self) -> None:
         self._watch_for_stop()
@@ -158,8 +148,8 @@ class Head:
             return
         if self.node.stop_request.is_urgent or self.driver is None:
             raise Verdict("stopped", reason)
-        if self.stopping is None:
-            self.stopping = reason
+        if self.stop_reason is None:
+            self.stop_reason = reason
             self.node.say(f"{reason}; saving and stopping. A second signal stops at once")
             self.driver.send_signal(signal.SIGTERM)
 

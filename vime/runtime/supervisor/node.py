@@ -85,15 +85,20 @@ class Node:
             if code:
                 raise failure(f"{self.plan.node} is not ready:\n{report}")
             self.say(report)
+        else:
+            self._require_secrets_and_ports()
+        if self.env["RAY_AUTH_MODE"] != "token":
+            is_exposed = own_address() != "127.0.0.1"
+            risk = "apply the firewall rules in the job's README" if is_exposed else "this host's users can reach it"
+            self.say(f"warning: this Ray has no authentication; {risk}")
+
+    def _require_secrets_and_ports(self) -> None:
+        """The least that is checked where doctor does not run: in an upstream job, and at a restart."""
         if unset := [name for name in self.plan.job["secrets"] if not os.environ.get(name)]:
             raise failure(f"the spec's secrets name {', '.join(unset)}; export that in the shell on {self.plan.node}")
         ports = self.plan.listening_ports.items()
         if taken := [f"{port} ({name})" for name, port in ports if not is_port_free(own_address(), port)]:
             raise failure(f"on {self.plan.node}, port {', '.join(taken)} is taken; choose another cluster.ports.base")
-        if self.env["RAY_AUTH_MODE"] != "token":
-            is_exposed = own_address() != "127.0.0.1"
-            risk = "apply the firewall rules in the job's README" if is_exposed else "this host's users can reach it"
-            self.say(f"warning: this Ray has no authentication; {risk}")
 
     def start_ray(self, watch: Callable[[], None]) -> None:
         """Ray gives its own agents a fixed 15 s to start, which a cold or busy host can miss."""

@@ -1,4 +1,4 @@
-"""Who may write to an output, and its status.json. Nothing here reads a clock to decide anything."""
+"""The small files that a job's processes share: the lock, the owner, the status and a step's verdict."""
 
 import fcntl
 import json
@@ -7,11 +7,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .verdict import failure
+from .verdict import Verdict, failure
 
 LOCK = ".lock"
 OWNER = ".attempt"
 STATUS = "status.json"
+LAUNCH = "launch"  # the folder that `vime run` compiles into
+_VERDICT = "verdict.json"
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -39,6 +41,18 @@ def read_json(path: Path) -> dict[str, Any]:
 def update_status(output: Path, **fields: Any) -> None:
     status = {"state": "starting", "step": 0, "reason": None} | read_json(output / STATUS) | fields
     write_whole(output / STATUS, json.dumps(status, indent=2, ensure_ascii=False) + "\n")
+
+
+def leave_verdict(job_file: Path, verdict: Verdict) -> None:
+    """How a step that was given `job_file` tells its parent the way that it ended."""
+    write_whole(job_file.with_name(_VERDICT), json.dumps(verdict.as_dict()))
+
+
+def take_verdict(job_file: Path) -> Verdict | None:
+    path = job_file.with_name(_VERDICT)
+    fields = read_json(path)
+    path.unlink(missing_ok=True)
+    return Verdict(**fields) if fields else None
 
 
 def lock_output(output: Path) -> int:

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from . import command, records
-from .head import VERDICT_FILE, Steps
+from .head import Steps
 from .node import Node
 from .plan import PROGRESS_FILE, RUNTIME_ENV_FILE, SCRATCH_VARIABLE, TRAIN_FILE, Plan, head_address
 from .processes import describe_exit, log_tail, spawn
@@ -37,7 +37,7 @@ def main() -> int:
         verdict = raised
     except OSError as error:
         verdict = failure(f"on the head: {error}")
-    records.write_whole(Path(job_file).with_name(VERDICT_FILE), json.dumps(verdict.as_dict()))
+    records.leave_verdict(Path(job_file), verdict)
     return 0
 
 
@@ -48,7 +48,7 @@ def _steps(node: Node) -> Steps:
     shutil.copy(package.with_name(_ENTRY), node.scratch)
     (node.scratch / package.name).chmod(0o700)  # the copy of a read-only folder could not be cleared away
     python = (sys.executable, str(node.scratch / _ENTRY))
-    return Steps(prepare=(*python, "prepare"), driver=(*python, "drive"), doctor=None)
+    return Steps(prepare=(*python, "prepare"), driver=(*python, "drive"))
 
 
 def _drive(plan: Plan, scratch: Path) -> Verdict:
@@ -73,7 +73,8 @@ def _drive(plan: Plan, scratch: Path) -> Verdict:
     step = checkpoints.follow()
     if train.returncode == 0:
         records.update_status(plan.output, step=plan.job["train"].get("steps", step))
-        return Verdict("succeeded", "train.py has finished" + f"; the weights are in {checkpoints.folder}" * bool(step))
+        weights = f"; the weights are in {checkpoints.folder}" if step else ""
+        return Verdict("succeeded", f"train.py has finished{weights}")
     if stop_signals:
         return Verdict("stopped", f"train.py cannot save on request; the next start goes on after step {step}")
     return crash(f"train.py {describe_exit(train.returncode)}. The end of {log}:\n{log_tail(log)}")

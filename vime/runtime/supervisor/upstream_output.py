@@ -3,28 +3,19 @@
 import hashlib
 import json
 import shutil
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from . import records
+from .earlier import differences, move_aside
 from .plan import JOB_FILE, Plan
 from .verdict import Verdict, failure
 
 _MARKER = "latest_checkpointed_iteration.txt"
 _LEARNT_FILE = "learnt.json"
 _LEARNING_KEYS = (
-    *(
-        "runtime",
-        "seed",
-        "upstream.args",
-        "model.path",
-        "model.weights",
-        "model.reference",
-        "data",
-        "reward",
-        "algorithm",
-    ),
+    *("runtime", "seed", "upstream.args", "data", "reward", "algorithm"),
+    *("model.path", "model.weights", "model.reference"),
     *("rollout.prompts_per_step", "rollout.samples_per_prompt", "rollout.max_response_tokens"),
     *("rollout.max_context_tokens", "rollout.temperature", "rollout.top_p", "rollout.generate"),
     *("train.samples_per_update", "train.optimizer", "train.overlap"),
@@ -60,9 +51,9 @@ class Checkpoints:
 def prepare(plan: Plan, flags: list[str]) -> None:
     output, train, is_restart = plan.output, plan.job["train"], "--restart" in flags
     learnt = _learnt(plan)
-    start_flags(plan)
+    _require_inputs(plan)
     if "--fresh" in flags and not is_restart:
-        _move_aside(output)
+        move_aside(output)
     step, earlier = Checkpoints(plan).step, records.read_json(output / _LEARNT_FILE)
     status = records.read_json(output / records.STATUS)
     is_unchanged = records.read_json(output / JOB_FILE).get("job") == plan.job and earlier == learnt
@@ -70,7 +61,7 @@ def prepare(plan: Plan, flags: list[str]) -> None:
         raise Verdict("succeeded", f"it had already finished; the results are in {output}")
     if not step and (status.get("step") or status.get("state") == "succeeded" or _has_others_results(output)):
         raise failure(f"{output} holds results, but no checkpoint that train.py could resume; --fresh moves them aside")
-    if step and (changes := _differences(earlier, learnt)):
+    if step and earlier and (changes := differences(earlier, learnt)):
         if "--accept-changes" not in flags:
             listed = "".join(f"\n  {change}" for change in changes)
             raise failure(f"what is learnt has changed since step {step}:{listed}\nuse --fresh, or --accept-changes")
@@ -86,22 +77,30 @@ def prepare(plan: Plan, flags: list[str]) -> None:
     records.update_status(output, state="starting", step=step, steps=train.get("steps"), reason=None)
 
 
-def start_flags(plan: Plan) -> list[str]:
-    """Those that depend on files."""
-    model, checkpoints = plan.job["model"], Checkpoints(plan)
-    if not (config := records.read_json(Path(model["path"], "config.json"))):
-        raise failure(f"{model['path']} has no readable config.json; check model.path")
+def _require_inputs(plan: Plan) -> None:
+    _model_config(plan)
     if not Path(plan.job["upstream"]["path"], "train.py").is_file():
         raise failure(f"{plan.job['upstream']['path']} has no train.py; set upstream.path to upstream's checkout")
+
+
+def _model_config(plan: Plan) -> dict[str, Any]:
+    folder = plan.job["model"]["path"]
+    if not (config := records.read_json(Path(folder, "config.json"))):
+        raise failure(f"{folder} has no readable config.json; check model.path")
+    return dict(config.get("text_config", config))
+
+
+def start_flags(plan: Plan) -> list[str]:
+    """Those that depend on files."""
+    config, checkpoints = _model_config(plan), Checkpoints(plan)
     # train.py asserts that these two are the model's.
-    config = config.get("text_config", config)
     base = (config.get("rope_parameters") or {}).get("rope_theta", config.get("rope_theta"))
     flags = ["--rotary-base", str(int(base))] if base else []
     flags += ["--norm-epsilon", str(config["rms_norm_eps"])] if "rms_norm_eps" in config else []
     if checkpoints.step:
         # Megatron would otherwise refuse a schedule whose length has changed.
         return [*flags, "--load", str(checkpoints.folder), "--override-opt_param-scheduler"]
-    if Path(model["weights"], _MARKER).exists():  # Megatron's own format, which it would take for a run to resume
+    if Path(plan.job["model"]["weights"], _MARKER).exists():  # Megatron would take these for a run to resume
         return [*flags, "--finetune", "--no-load-optim", "--no-load-rng", "--start-rollout-id", "0"]
     return flags
 
@@ -127,22 +126,3 @@ def _learnt(plan: Plan) -> dict[str, Any]:
         raise failure(f"cannot read {file}: {error.strerror}; check data.path") from None
     learnt.pop("reward.url", None)  # it only says where the scorer is today
     return learnt
-
-
-def _differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    keys = sorted(key for key in {*earlier, *now} if earlier.get(key) != now.get(key)) if earlier else []
-    return [f"{key}: {json.dumps(earlier.get(key))} -> {json.dumps(now.get(key))}" for key in keys]
-
-
-def _move_aside(output: Path) -> None:
-    """Inside the output, which in a container is a mount point."""
-    results = [
-        path for path in output.iterdir() if path.name.partition("-")[0] not in (records.LOCK, "launch", "previous")
-    ]
-    if results:
-        names = (output / (f"previous-{number}" if number > 1 else "previous") for number in count(1))
-        aside = next(path for path in names if not path.exists())
-        aside.mkdir()
-        for path in results:
-            shutil.move(path, aside / path.name)
-        print(f"starting over; the earlier results are now in {aside}")

@@ -1,0 +1,62 @@
+"""What both runtimes do with an output's earlier results: say how the settings differ, and move them aside."""
+
+import errno
+import json
+import os
+import shutil
+from collections.abc import Collection
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from .records import LAUNCH, LOCK
+
+_ASIDE = "previous"
+_FILE_SYSTEMS_OWN = "lost+found"  # at the top of a disk, and only root may move it
+
+
+def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"{key}: {json.dumps(earlier.get(key), ensure_ascii=False)} -> {json.dumps(now.get(key), ensure_ascii=False)}"
+        for key in sorted({*earlier, *now})
+        if earlier.get(key) != now.get(key)
+    ]
+
+
+def unused_path(path: Path) -> Path:
+    candidates = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in count(1))
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+
+
+def contents(folder: Path) -> list[Path]:
+    """Empty for a folder that is not there, and for a new disk."""
+    return [path for path in folder.glob("*") if path.name != _FILE_SYSTEMS_OWN]
+
+
+def move_aside(output: Path, staying: Collection[str] = ()) -> None:
+    """To a folder inside the output, which in a container is a mount point."""
+    results = [
+        path
+        for path in contents(output)
+        if path.name not in {LOCK, LAUNCH, *staying} and path.name.partition("-")[0] != _ASIDE
+    ]
+    if not results:
+        return
+    aside = unused_path(output / _ASIDE)
+    aside.mkdir()
+    for path in results:
+        _move(path, aside / path.name)
+    print(f"starting over; the earlier results are now in {aside}")
+
+
+def _move(source: Path, target: Path) -> None:
+    """A mount point, such as checkpoints/ on a disk of its own, stays, and is emptied."""
+    try:
+        source.rename(target)
+    except OSError as error:
+        if error.errno == errno.EBUSY:  # `is_mount` would miss a bind mount from the same disk
+            target.mkdir()
+            for inner in contents(source):
+                shutil.move(inner, target / inner.name)
+        else:
+            shutil.move(source, target)
