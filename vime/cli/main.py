@@ -1,6 +1,7 @@
 """The `vime` command. Only the chosen command's module is imported, so each starts quickly."""
 
 import argparse
+import atexit
 import gc
 import importlib
 import keyword
@@ -28,21 +29,17 @@ COMMANDS = {
     "status": "say how a run stands",
     "supervisor": "used by the generated scripts: start or stop one node of a compiled job",
 }
+# These end within a moment, start no process and run none of a user's code.
+_SPEC_COMMANDS = ("lint", "show", "plan", "schema", "explain", "compile")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(100_000)  # at the default, collecting takes a good part of the time of a large spec
+    """Without `argv` the process is vime's own, and is tuned for the command."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="vime", description="GRPO jobs for Ascend NPUs, from a YAML spec.")
-    parser.add_argument("--version", action="version", version=f"vime {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if words[:1] == [name]:
-            module = importlib.import_module(f"vime.cli.{name}{'_' * keyword.iskeyword(name)}")
-            module.configure(command)
-            command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
+    command = words[0] if words else ""
+    if argv is None:
+        _tune_process(command)
+    args = _parser(command).parse_args(words)
     try:
         exit_code: int = args.run(args)
         sys.stdout.flush()
@@ -56,3 +53,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return exit_code
+
+
+def _tune_process(command: str) -> None:
+    gc.set_threshold(100_000)  # at the default, collecting takes a good part of the time of a large spec
+    if command in _SPEC_COMMANDS:
+        # Or Python's exit would search every imported module for cycles, in memory that is about to go anyway.
+        atexit.register(gc.freeze)
+        # Plugins only observe validation, and finding them reads the metadata of every installed package.
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vime", description="GRPO jobs for Ascend NPUs, from a YAML spec.")
+    parser.add_argument("--version", action="version", version=f"vime {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name == chosen:
+            module = importlib.import_module(f"vime.cli.{name}{'_' * keyword.iskeyword(name)}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    return parser

@@ -56,6 +56,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,  # folding constants takes longer than it saves
     )
     templates.filters |= {"sh": quoting.shell, "code": quoting.code}
     return templates
