@@ -56,6 +56,14 @@ def test_text_quotes_the_line_with_a_caret_and_hides_credentials(vime):
     assert "hunter2" not in text
 
 
+@pytest.mark.parametrize("form", ["text", "json"])
+@pytest.mark.parametrize("slip", ["secrets=[HF_TOKEN=hunter2]", "env=HF_TOKEN=hunter2", "reward.url=htp://u:hunter2@x"])
+def test_a_message_that_repeats_a_wrong_value_hides_its_credential(vime, slip, form):
+    code, text = vime("lint", save(STARTERS["ascend"]), "--set", slip, "--format", form)
+    assert code == 1 and "invalid-value" in text
+    assert "hunter2" not in text
+
+
 def test_warnings_fail_only_when_strict(vime):
     words = ("lint", save(STARTERS["ascend"]), "--set", "checkpoint=false")
     assert [vime(*words)[0], vime(*words, "--strict")[0]] == [0, 1]

@@ -126,6 +126,8 @@ FAULTY = [
     (CPU, {"env.IFS": ","}, "error reserved-variable env.IFS"),
     (CPU, {"secrets": ["RAY_AUTH_TOKEN", "HOME"]}, "error reserved-variable secrets.1"),
     (CPU, {"secrets": ["A"], "env.A": 1}, "error exposed-secret env.A"),
+    (CPU, {"reward": {"url": "http://u:p@192.0.2.1"}, "eval.data.a": "/a.jsonl"}, "warning exposed-secret reward.url"),
+    (CPU, {"eval.data.a": {"path": "/a.jsonl", "reward": {"url": "http://u:p@192.0.2.1"}}}, "warning exposed-secret eval.data.a.reward.url"),
     (DENSE, {"cluster.devices": [0, 1, 1, 2, 3, 4, 5, 6]}, "error device-ids cluster.devices"),
     (DENSE, {"cluster.devices_per_node": 32}, "error device-ids cluster.devices_per_node"),
     (DENSE, {"cluster.devices_per_node": 4, "cluster.devices": [0, 1]}, "error device-ids cluster.devices_per_node"),

@@ -12,17 +12,16 @@ from urllib.parse import quote
 
 from vime import __version__
 from vime.cli.common import CommandError
+from vime.spec.credentials import masked
 from vime.spec.files import read_text, split_lines
 from vime.spec.findings import Finding, Position, SpecError
 from vime.spec.lint import lint
 from vime.spec.loader import Spec
 from vime.spec.overrides import SET_FLAG
 from vime.spec.rules import PAGES
-from vime.spec.rules.variables import SECRET_NAME, URL_PASSWORD
 
 _QUOTED_COLUMNS = 110
 _COLOURS = {"error": "1;31", "warning": "1;33", "frame": "1;34", "message": "1"}
-_CREDENTIAL = rf"""(?i)\b{SECRET_NAME}["']?\s*[:=：]\s*("[^"]*"|'[^']*'|[^,}}\]]+)|({URL_PASSWORD})"""
 
 
 def as_text(findings: Sequence[Finding], overrides: Sequence[str] = (), colour: bool = False) -> str:
@@ -66,13 +65,8 @@ def _columns(text: str) -> int:
 
 def _quote(line: str, start: int) -> tuple[str, int, int]:
     """The part of the line around `start`, without credentials, and where the carets go."""
-
-    def hide(match: re.Match[str]) -> str:
-        secret = match[1] or match[2]
-        return match[0].removesuffix(secret) + "*" * len(secret)
-
     near = max(start - 2000, 0)
-    line, start = re.sub(_CREDENTIAL, hide, line[near : start + 2000].replace("\t", " ")), start - near
+    line, start = masked(line[near : start + 2000].replace("\t", " ")), start - near
     first = max(start - _QUOTED_COLUMNS + 30, 0) if len(line) > _QUOTED_COLUMNS else 0
     before = "..." * bool(first) + _plain(line[first:start])
     rest = _plain(line[start : first + _QUOTED_COLUMNS])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from vime.spec.credentials import masked
 from vime.spec.findings import MAX_FINDINGS, Finding, nearest
 from vime.spec.models import Job
 from vime.spec.models.base import SHAPE_TAGS, Section
@@ -134,7 +135,7 @@ def _shown(value: object) -> str:
         return "a map" if value else "an empty map"
     if isinstance(value, list | tuple):
         return f"a list of {len(value):,}"
-    text = "null" if value is None else repr(str(value))
+    text = "null" if value is None else repr(masked(str(value)[:2000]))
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 

@@ -47,7 +47,8 @@ def _node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
     yield from _data_files(job)
 
 
-def _rewards(job: Job) -> dict[str, str | CustomReward]:
+def rewards_by_key(job: Job) -> dict[str, str | CustomReward]:
+    """The job's, and those that evaluation sets have of their own."""
     sets = job.eval.sets if job.eval else {}
     own = {f"eval.data.{name}.reward": entry.reward for name, entry in sets.items() if entry.reward != job.reward}
     return {"reward": job.reward, **own}
@@ -73,7 +74,7 @@ def reward_source(job: Job) -> Problems:
     Fails: reward={}
     Passes: reward={function: hooks.score}
     """
-    for key, reward in _rewards(job).items():
+    for key, reward in rewards_by_key(job).items():
         if isinstance(reward, CustomReward) and bool(reward.function) == bool(reward.url):
             message = f"{key} has {'both function and' if reward.url else 'neither function nor'} url"
             yield error(key, message, "give one: {function: my.module.score} or {url: ...}")
@@ -90,7 +91,7 @@ def reward_needs_thinking(job: Job) -> Problems:
     Passes: reward=math; data.chat_template={enable_thinking: false}
     """
     is_taught = "think" in job.data.prompt_suffix or job.model.weights != job.model.path or job.rollout.generate
-    for key, reward in _rewards(job).items():
+    for key, reward in rewards_by_key(job).items():
         if reward == "deepscaler" and _is_thinking_off(job):
             message = "deepscaler needs </think> in the response, but enable_thinking is false"
             yield error(key, message, "use math, or turn thinking on in data.chat_template")

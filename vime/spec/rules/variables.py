@@ -3,18 +3,12 @@
 import re
 from itertools import islice
 
-from vime.spec.environment import (
-    CLEARED_VARIABLES,
-    RUN_TIME_VARIABLES,
-    address_variables,
-    interface_variables,
-)
+from vime.spec.credentials import SECRET_NAME, URL_PASSWORD
+from vime.spec.environment import CLEARED_VARIABLES, RUN_TIME_VARIABLES, address_variables, interface_variables
 from vime.spec.findings import nearest
 from vime.spec.models import Job
 from vime.spec.rules.base import Problems, error, rule, warning
-
-SECRET_NAME = r"(?:\w*_)?(?:API_?KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|TOKEN|SECRET|PASSWORD|PASSWD)"
-URL_PASSWORD = r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+from vime.spec.rules.inputs import rewards_by_key
 
 _FROM_THE_SPEC = {
     "ASCEND_RT_VISIBLE_DEVICES": "cluster.devices",
@@ -149,9 +143,10 @@ def exposed_secret(job: Job) -> Problems:
             yield error(f"env.{name}", f"{name} is in both env and secrets", "remove it from env")
         elif re.search(URL_PASSWORD, value) or (value and re.fullmatch(SECRET_NAME, name, re.IGNORECASE)):
             yield warning(f"env.{name}", f"{name} looks like a credential", hint)
-    if re.search(URL_PASSWORD, getattr(job.reward, "url", None) or ""):
-        hint = "call the service from a reward function that reads a name under `secrets`"
-        yield warning("reward.url", "the reward's URL holds a password", hint)
+    for key, reward in rewards_by_key(job).items():
+        if re.search(URL_PASSWORD, getattr(reward, "url", None) or ""):
+            hint = "call the service from a reward function that reads a name under `secrets`"
+            yield warning(f"{key}.url", "the reward's URL holds a password", hint)
 
 
 @rule("warning")
