@@ -1,5 +1,8 @@
 """`vime compile`, and what it does to a folder that is already there."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +35,13 @@ def test_check_passes_then_fails_with_a_diff_and_writes_nothing(capsys):
     assert main(["compile", "--check", "job.yaml", "--set", "seed=7"]) == 1
     assert '-    "seed": 1234,\n+    "seed": 7,\n' in capsys.readouterr().out
     assert contents() == before
+
+
+def test_a_diff_is_printed_whatever_the_terminals_encoding():
+    command = [sys.executable, "-m", "vime", "compile", "--check", "job.yaml", "--set", "data.prompt_suffix=中"]
+    result = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, text=True)
+    assert r'+      "prompt_suffix": "\u4e2d",' in result.stdout
+    assert result.stderr == "error: generated/tiny is stale; run `vime compile`\n"
 
 
 def test_check_notices_a_script_that_cannot_be_run_and_compile_mends_it():

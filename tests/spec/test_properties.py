@@ -11,7 +11,8 @@ import yaml
 
 from tests.support.lint import CPU, DENSE, MOE, report_for
 from tests.support.specs import make_job, write_spec
-from vime.cli.findings import MACHINE_FORMATS, as_text
+from vime.cli.findings import as_text
+from vime.cli.machine_formats import MACHINE_FORMATS
 from vime.compile.render import render
 from vime.spec.annotated import annotated_yaml
 from vime.spec.layout import Layout

@@ -35,6 +35,10 @@ def _override(text: str) -> str:
     return text
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def require_extra(extra: str) -> None:
     if missing := [name for name in _MODULES_OF_EXTRA[extra] if find_spec(name) is None]:
         raise CommandError(

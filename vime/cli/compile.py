@@ -1,4 +1,4 @@
-"""`vime compile`"""
+"""`vime compile`."""
 
 import argparse
 from pathlib import Path

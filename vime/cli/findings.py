@@ -1,16 +1,13 @@
-"""Findings for people, for programs and for CI."""
+"""Findings for people, each with the line that it points to."""
 
-import json
 import os
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, TextIO
-from urllib.parse import quote
+from typing import TextIO
 
-from vime import __version__
 from vime.cli.common import CommandError
 from vime.spec.credentials import masked
 from vime.spec.files import read_text, split_lines
@@ -18,7 +15,6 @@ from vime.spec.findings import Finding, Position, SpecError
 from vime.spec.lint import lint
 from vime.spec.loader import Spec
 from vime.spec.overrides import SET_FLAG
-from vime.spec.rules import PAGES
 
 _QUOTED_COLUMNS = 110
 _COLOURS = {"error": "1;31", "warning": "1;33", "frame": "1;34", "message": "1"}
@@ -75,78 +71,8 @@ def _quote(line: str, start: int) -> tuple[str, int, int]:
     return quoted.rstrip(), _columns(before), _columns(token[0]) if token else 1
 
 
-def as_records(findings: Sequence[Finding]) -> list[dict[str, Any]]:
-    fields = ("severity", "rule", "key", "message", "hint")
-    return [found.position._asdict() | {name: getattr(found, name) for name in fields} for found in findings]
-
-
-def as_json(findings: Sequence[Finding]) -> str:
-    return json.dumps(as_records(findings), indent=2) + "\n"
-
-
-def as_github(findings: Sequence[Finding]) -> str:
-    """Workflow commands, which GitHub shows on a pull request's lines."""
-
-    def escape(text: str, special: str = "%\r\n") -> str:
-        return "".join(f"%{ord(char):02X}" if char in special else char for char in text)
-
-    lines = []
-    for found in findings:
-        file, line, column = found.position
-        name = escape(file, "%\r\n:,")
-        place = "" if file == SET_FLAG else f"file={name},line={line},col={column},"
-        message = escape(f"{found.message}\nhint: {found.hint}")
-        lines.append(f"::{found.severity} {place}title={found.rule}::{message}\n")
-    return "".join(lines)
-
-
-def as_sarif(findings: Sequence[Finding]) -> str:
-    rules = [
-        {
-            "id": page.name,
-            "shortDescription": {"text": page.summary},
-            "fullDescription": {"text": " ".join(page.reason.split())},
-        }
-        for page in PAGES.values()
-    ]
-    run = {
-        "tool": {"driver": {"name": "vime", "version": __version__, "rules": rules}},
-        "columnKind": "unicodeCodePoints",
-        "results": [_sarif_result(found) for found in findings],
-    }
-    schema = "https://json.schemastore.org/sarif-2.1.0.json"
-    return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
-
-
-def _sarif_result(found: Finding) -> dict[str, Any]:
-    file, line, column = found.position
-    place = {
-        "artifactLocation": {"uri": "file://" * os.path.isabs(file) + quote(os.fsencode(file))},
-        "region": {"startLine": line, "startColumn": column},
-    }
-    return {
-        "ruleId": found.rule,
-        "level": found.severity,
-        "message": {"text": f"{found.message}\nhint: {found.hint}"},
-        "locations": [] if file == SET_FLAG else [{"physicalLocation": place}],
-    }
-
-
-MACHINE_FORMATS: dict[str, Callable[[Sequence[Finding]], str]] = {
-    "json": as_json,
-    "sarif": as_sarif,
-    "github": as_github,
-}
-
-
-def write(text: str, stream: TextIO) -> None:
-    """Whatever the terminal's encoding is."""
-    encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-
-
 def print_findings(findings: Sequence[Finding], overrides: Sequence[str], stream: TextIO) -> None:
-    write(as_text(findings, overrides, colour=stream.isatty() and not os.environ.get("NO_COLOR")), stream)
+    stream.write(as_text(findings, overrides, colour=stream.isatty() and not os.environ.get("NO_COLOR")))
 
 
 def checked_specs(paths: Sequence[str], overrides: Sequence[str]) -> list[Spec]:

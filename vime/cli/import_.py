@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vime.cli.common import CommandError, require_extra
-from vime.cli.findings import print_findings, write
+from vime.cli.common import CommandError, counted, require_extra
+from vime.cli.findings import print_findings
 from vime.spec.hardware import HARDWARE
 from vime.spec.lint import Report, lint
 
@@ -62,9 +62,8 @@ def run(args: argparse.Namespace) -> int:
     if args.output:
         _write_new(args.output, text)
     else:
-        write(text, sys.stdout)
-        sys.stdout.flush()
-    write(draft.as_report(), sys.stderr)
+        print(text, end="", flush=True)
+    print(draft.as_report(), end="", file=sys.stderr)
     report = _lint(text, args.output)
     print(_summary(draft, report), file=sys.stderr)
     # A placeholder is the expected next step. Any other error is a job that would not work as it was written.
@@ -97,5 +96,5 @@ def _summary(draft: "Draft", report: Report) -> str:
     fates = [entry.fate for entry in draft.entries.values()]
     counts = ", ".join(f"{fates.count(fate)} {fate}" for fate in ("mapped", "derived", "dropped", "unsupported"))
     kinds = ["placeholder" if found.rule == "placeholder" else found.severity for found in report.findings]
-    findings = ", ".join(f"{kinds.count(kind)} {kind}{'s' * (kinds.count(kind) != 1)}" for kind in dict.fromkeys(kinds))
+    findings = ", ".join(counted(kinds.count(kind), kind) for kind in dict.fromkeys(kinds))
     return f"{counts}; lint: {findings or 'no findings'}"

@@ -3,8 +3,9 @@
 import argparse
 import sys
 
-from vime.cli.common import add_overrides
-from vime.cli.findings import MACHINE_FORMATS, print_findings, write
+from vime.cli.common import add_overrides, counted
+from vime.cli.findings import print_findings
+from vime.cli.machine_formats import MACHINE_FORMATS
 from vime.spec.lint import Report, lint
 
 
@@ -21,14 +22,11 @@ def run(args: argparse.Namespace) -> int:
         print_findings(report.findings, args.overrides, sys.stdout)
         print(_summary(report))
     else:
-        write(MACHINE_FORMATS[args.format](report.findings), sys.stdout)
+        print(MACHINE_FORMATS[args.format](report.findings), end="")
     return int(report.has_errors or (args.strict and bool(report.findings)))
 
 
 def _summary(report: Report) -> str:
-    def counted(number: int, noun: str) -> str:
-        return f"{number} {noun}{'s' * (number != 1)}"
-
     if not report.findings:
         return f"{counted(len(report.specs), 'spec')} checked, no findings"
     errors = sum(finding.severity == "error" for finding in report.findings)

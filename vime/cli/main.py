@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import importlib
+import io
 import keyword
 import os
 import sys
@@ -39,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = words[0] if words else ""
     if argv is None:
         _tune_process(command)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a user's text may not fit the terminal's encoding
     args = _parser(command).parse_args(words)
     try:
         exit_code: int = args.run(args)

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from vime.cli.common import CommandError, add_overrides
+from vime.cli.common import CommandError, add_overrides, counted
 from vime.cli.findings import print_findings
 from vime.spec.hardware import GIB
 from vime.spec.lint import lint
@@ -52,10 +52,6 @@ def _suggestion(overrides: list[str], planned: Plan) -> Plan:
     return {"set": overrides, "flags": flags, **{key: planned[key] for key in ("trainer", "engines", "memory")}}
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _roles(result: Plan) -> Iterator[str]:
     trainer, engines = result["trainer"], result["engines"]
     degrees = trainer["parallel"]
@@ -64,16 +60,16 @@ def _roles(result: Plan) -> Iterator[str]:
     split += "".join(f"; {name} {degrees[name]}" for name in ("expert", "expert_tensor") if degrees[name] > 1)
     if degrees["pipeline"] > 1 and trainer["stage_layers"]:
         split += f"; layers {'+'.join(map(str, trainer['stage_layers']))}"
-    yield f"trainer  {trainer['backend']} on {_counted(trainer['devices'], 'device')}: {split}"
+    yield f"trainer  {trainer['backend']} on {counted(trainer['devices'], 'device')}: {split}"
     cached = engines["cached_sequences"]
-    cache = "" if cached is None else f", each with a cache for {_counted(cached, 'full context')}"
-    width = _counted(engines["devices_per_engine"], "device")
+    cache = "" if cached is None else f", each with a cache for {counted(cached, 'full context')}"
+    width = counted(engines["devices_per_engine"], "device")
     yield f"engines  {engines['count']} x {engines['backend']} on {width}{cache}"
 
 
 def _summary(result: Plan) -> Iterator[str]:
     size = f", {result['parameters']:,} parameters" if result["parameters"] else ""
-    nodes = _counted(len(result["nodes"]), f"{result['hardware']} node")
+    nodes = counted(len(result["nodes"]), f"{result['hardware']} node")
     yield f"{result['name']}: {result['placement']} on {nodes}{size}"
     yield from (f"  {line}" for line in _roles(result))
 
@@ -122,7 +118,7 @@ def _memory(result: Plan) -> Iterator[str]:
 
 def _batch(result: Plan) -> Iterator[str]:
     batch = result["batch"]
-    prompts, updates = (_counted(batch["prompts_per_step"], "prompt"), _counted(batch["updates_per_step"], "update"))
+    prompts, updates = (counted(batch["prompts_per_step"], "prompt"), counted(batch["updates_per_step"], "update"))
     samples = f"{prompts} x {batch['samples_per_prompt']:,} = {batch['samples_per_step']:,} samples"
     longest, budget = batch["max_sample_tokens"], batch["micro_batch_tokens"]
     yield "Each step"

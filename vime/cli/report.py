@@ -1,4 +1,4 @@
-"""`vime report`"""
+"""`vime report`."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`vime run`"""
+"""`vime run`."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""`vime status`"""
+"""`vime status`."""
 
 import argparse
 from datetime import timedelta
