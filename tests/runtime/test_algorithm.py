@@ -11,7 +11,7 @@ from vime.runtime.algorithm import log_probs
 from vime.runtime.algorithm.advantages import advantages, plan_updates
 from vime.runtime.algorithm.batch import PromptGroup, Response
 from vime.runtime.algorithm.loss import LossInputs, grpo_loss
-from vime.runtime.algorithm.packing import Packer
+from vime.runtime.algorithm.packing import Packer, count_tokens
 from vime.runtime.algorithm.schedule import learning_rate
 from vime.runtime.sample import Sample
 from vime.spec.models.training import Algorithm, Optimizer
@@ -48,18 +48,23 @@ def long_tailed_groups(rng, num_prompts):
     ]
 
 
-@pytest.mark.parametrize("shares_prompts", [True, False])
 @pytest.mark.parametrize("seed", range(5))
-def test_packing_keeps_every_response_once_within_the_budget_and_balances_eight_replicas(seed, shares_prompts):
-    groups, packer = long_tailed_groups(random.Random(seed), 32), Packer(8, 4096, shares_prompts)
+def test_packing_keeps_every_response_once_within_the_budget_and_balances_eight_replicas(seed):
+    groups, packer = long_tailed_groups(random.Random(seed), 32), Packer(8, 4096)
     shares = packer.pack(groups)
     assert len({len(share) for share in shares}) == 1
     batches = [batch for share in shares for batch in share if batch.responses[0].weights is None]
     packed = [(id(g.prompt), id(r)) for batch in batches for g in batch.groups for r in g.responses]
     assert sorted(packed) == sorted((id(g.prompt), id(r)) for g in groups for r in g.responses)
-    assert all(sum(map(packer.count_tokens, b.groups)) <= 4096 or len(b.responses) == 1 for b in batches)
-    loads = [sum(packer.count_tokens(g) for batch in share for g in batch.groups) for share in shares]
+    assert all(sum(map(count_tokens, b.groups)) <= 4096 or len(b.responses) == 1 for b in batches)
+    loads = [sum(count_tokens(g) for batch in share for g in batch.groups) for share in shares]
     assert max(loads) / np.mean(loads) < 1.05
+
+
+def test_the_copies_of_a_long_prompts_keys_count_against_the_budget():
+    group = PromptGroup(np.zeros(800, np.int64), [Response(np.zeros(10, np.int64), 0, None) for _ in range(8)])
+    [batches] = Packer(1, 1200).pack([group])
+    assert [len(batch.responses) for batch in batches] == [4, 4]  # 800 + 3 x 100 + 4 x 10
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Shares an update's responses among the trainer's replicas, as micro-batches of about equal work."""
+"""Shares an update's responses among the trainer's replicas, about equally, as micro-batches that fit a device."""
 
 import bisect
 import heapq
@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from vime.runtime.algorithm.batch import MicroBatch, PromptGroup, Response
+from vime.runtime.algorithm.batch import MicroBatch, PromptGroup
 from vime.spec.job_file import JobFile
 
 # Smaller pieces even the replicas out, but a prompt that is cut in two is computed twice.
 PIECES_PER_REPLICA = 8
+# A prompt is computed once, but attention copies its keys and values for each response. They take at most this
+# share of the memory that a computed token does.
+KEY_COPY_COST = 1 / 8
 
 
 class _Piece(NamedTuple):
@@ -22,40 +25,24 @@ class _Piece(NamedTuple):
 class Packer:
     num_replicas: int
     budget: int  # tokens in a micro-batch; a longer sample goes alone
-    shares_prompts: bool  # whether the trainer computes a group's prompt only once
 
     @classmethod
     def of(cls, compiled: JobFile) -> Self:
         train = compiled.job.train
         budget = train.max_tokens_per_device * train.parallel.context
-        return cls(compiled.layout.data_parallel, budget, shares_prompts=train.backend == "fsdp")
+        return cls(compiled.layout.data_parallel, budget)
 
     def pack(self, groups: list[PromptGroup]) -> list[list[MicroBatch]]:
         """Each replica's micro-batches. All get equally many, and at least one."""
         limit = self.budget
         if self.num_replicas > 1:
-            total = sum(map(self.count_tokens, groups))
+            total = sum(map(count_tokens, groups))
             limit = min(limit, total // (self.num_replicas * PIECES_PER_REPLICA))
-        pieces = [piece for group in groups for piece in self._cut(group, limit)]
+        pieces = [piece for group in groups for piece in _cut(group, limit)]
         pieces.sort(key=lambda piece: -piece.num_tokens)
         replicas = [self._fill(share) for share in self._deal(pieces)]
         count = max(1, *map(len, replicas))
         return [batches + [MicroBatch.filler() for _ in range(count - len(batches))] for batches in replicas]
-
-    def count_tokens(self, group: PromptGroup) -> int:
-        copies = 1 if self.shares_prompts else len(group.responses)
-        return copies * len(group.prompt) + sum(len(response.tokens) for response in group.responses)
-
-    def _cut(self, group: PromptGroup, limit: int) -> Iterator[_Piece]:
-        responses: list[Response] = []
-        size = len(group.prompt)
-        for response in group.responses:
-            if responses and (not self.shares_prompts or size + len(response.tokens) > limit):
-                yield _Piece(size, PromptGroup(group.prompt, responses))
-                responses, size = [], len(group.prompt)
-            responses.append(response)
-            size += len(response.tokens)
-        yield _Piece(size, PromptGroup(group.prompt, responses))
 
     def _deal(self, pieces: list[_Piece]) -> list[list[_Piece]]:
         """Longest first, each to the replica with the least so far."""
@@ -79,3 +66,26 @@ class Packer:
             batches[index].groups.append(piece.group)
             bisect.insort(rooms, (room - piece.num_tokens, index))
         return batches
+
+
+def count_tokens(group: PromptGroup) -> int:
+    """What a group takes of a micro-batch's budget."""
+    copies = (len(group.responses) - 1) * _copy_tokens(group)
+    return len(group.prompt) + copies + sum(len(response.tokens) for response in group.responses)
+
+
+def _copy_tokens(group: PromptGroup) -> int:
+    return int(len(group.prompt) * KEY_COPY_COST)
+
+
+def _cut(group: PromptGroup, limit: int) -> Iterator[_Piece]:
+    first, *others = group.responses
+    responses, size = [first], len(group.prompt) + len(first.tokens)
+    for response in others:
+        if size + (more := _copy_tokens(group) + len(response.tokens)) <= limit:
+            responses.append(response)
+            size += more
+        else:
+            yield _Piece(size, PromptGroup(group.prompt, responses))
+            responses, size = [response], len(group.prompt) + len(response.tokens)
+    yield _Piece(size, PromptGroup(group.prompt, responses))

@@ -13,14 +13,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
-from vime.runtime.algorithm.log_probs import token_log_probs
 from vime.runtime.devices import Device
 from vime.runtime.errors import JobError
 from vime.runtime.heartbeat import report_progress
 from vime.runtime.hugging_face import load_model
 from vime.runtime.model_files import model_folder
-from vime.runtime.trainers.fsdp.pack import Pack
 from vime.runtime.trainers.fsdp.ulysses import Ulysses
+from vime.runtime.trainers.pack import Pack
 from vime.spec.models import Job
 
 # Families whose logits are the output matrix times the last hidden state, after plain causal attention.
@@ -56,17 +55,15 @@ class Policy(nn.Module):
             )
 
     def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        """The log-probability and the entropy at each of `pack.targets`."""
+        """The log-probability and the entropy at each of `pack.owned`."""
         attend = partial(self._attend, pack)
         output = self.lm.model(pack.tokens[None], position_ids=pack.positions[None], use_cache=False, attend=attend)
         hidden = output.last_hidden_state[0, pack.predicting]
-        return token_log_probs(hidden, self.lm.lm_head.weight, pack.targets, self.temperature)
+        return pack.score(hidden, self.lm.lm_head.weight, self.temperature)
 
     def _attend(self, pack: Pack, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key, value = map(self.ulysses.split_heads, (query, key, value))
-        key, value = key.index_select(0, pack.key_places), value.index_select(0, pack.key_places)
-        output = self.device.attention(query, key, value, pack.query_lengths, pack.key_lengths, scale)
-        return self.ulysses.split_tokens(output)
+        return self.ulysses.split_tokens(pack.attend(self.device.attention, query, key, value, scale))
 
 
 def sharded_policy(job: Job, device: Device, ulysses: Ulysses, mesh: DeviceMesh, weights: str, on_host: bool) -> Any:

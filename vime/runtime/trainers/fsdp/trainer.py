@@ -18,9 +18,9 @@ from vime.runtime.devices import Device
 from vime.runtime.heartbeat import report_progress
 from vime.runtime.hugging_face import checkpoint_views
 from vime.runtime.trainers.base import Residency
-from vime.runtime.trainers.fsdp.pack import Pack
 from vime.runtime.trainers.fsdp.policy import local, sharded_policy
 from vime.runtime.trainers.fsdp.ulysses import Ulysses
+from vime.runtime.trainers.pack import Pack
 from vime.runtime.trainers.stash import Stash
 from vime.spec.models import Job
 
@@ -88,7 +88,7 @@ class FsdpTrainer:
     def _packs(self, batches: list[MicroBatch]) -> Iterator[tuple[MicroBatch, Pack]]:
         for batch in batches:
             report_progress("a trainer's micro-batch")
-            yield batch, Pack.of(batch, self.ulysses, self.device.torch_device)
+            yield batch, self.ulysses.pack(batch, self.device.torch_device)
 
     @torch.no_grad()
     def _clip_gradients(self) -> float:

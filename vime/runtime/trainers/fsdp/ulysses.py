@@ -3,9 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from vime.runtime.algorithm.batch import MicroBatch
+from vime.runtime.trainers.pack import Pack
+from vime.runtime.trainers.row import Row
 
 
 class Ulysses:
@@ -15,6 +20,12 @@ class Ulysses:
         self.size = size
         self.rank = dist.get_rank() % size
         self.group = dist.new_subgroups(size)[0] if size > 1 else None
+
+    def pack(self, batch: MicroBatch, device: torch.device) -> Pack:
+        """A rank holds one slice of the row, and its attention sees all of it."""
+        row = Row(batch)
+        row.pad(-row.length % self.size)
+        return Pack.of(row, np.arange(row.length).reshape(self.size, -1)[self.rank], row.segments, device)
 
     def split_heads(self, tensor: Tensor) -> Tensor:
         """From this rank's tokens with all heads, to all tokens with this rank's heads."""

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
 from torch import Tensor
 
 from vime.runtime.algorithm.batch import Floats, MicroBatch
-from vime.runtime.algorithm.log_probs import VocabularyShard, token_log_probs
+from vime.runtime.algorithm.log_probs import VocabularyShard
 from vime.runtime.algorithm.loss import spread
 from vime.runtime.heartbeat import report_progress
-from vime.runtime.trainers.megatron.sequences import Sequences
+from vime.runtime.trainers.megatron.context import PackCarrier, pack_for_rank
+from vime.runtime.trainers.pack import Pack
 
 # From a batch, the response tokens that this rank owns, and their log-probabilities and entropy.
 Loss = Callable[[MicroBatch, Tensor, Tensor, Tensor], tuple[Tensor, dict[str, float]]]
@@ -58,38 +58,30 @@ class Stage:
     def _forward(self, loss: Loss | None, batches: Iterator[MicroBatch], _: Any) -> tuple[Tensor, Any]:
         report_progress("a trainer's micro-batch")
         batch, context = next(batches), self.context_group
-        sequences = Sequences.of(batch, context.rank(), context.size(), self.tensor_group.size(), self.device)
+        pack = pack_for_rank(batch, context.rank(), context.size(), self.tensor_group.size(), self.device)
 
         def finish(hidden: Tensor) -> tuple[Tensor, int, tuple[Floats, dict[str, float]]]:
-            log_probs, entropy = self._score(hidden, sequences)
-            value, terms = loss(batch, sequences.owned, log_probs, entropy) if loss else (log_probs.sum(), {})
-            return value, 0, (spread(log_probs, sequences.owned, batch), terms)  # 0: no token count
+            log_probs, entropy = self._score(hidden, pack)
+            value, terms = loss(batch, pack.owned, log_probs, entropy) if loss else (log_probs.sum(), {})
+            return value, 0, (spread(log_probs, pack.owned, batch), terms)  # 0: no token count
 
-        return self._hidden_states(sequences), finish
+        return self._hidden_states(pack), finish
 
-    def _hidden_states(self, sequences: Sequences) -> Tensor:
-        packing = PackedSeqParams(
-            qkv_format="thd",
-            cu_seqlens_q=sequences.bounds,
-            cu_seqlens_kv=sequences.bounds,
-            max_seqlen_q=sequences.longest,
-            max_seqlen_kv=sequences.longest,
-        )
-        # Told that it is not the last stage, the model stops after its final norm, short of the logits.
-        is_last, self.gpt.post_process = self.gpt.post_process, False
-        try:
-            hidden: Tensor = self.gpt(sequences.tokens[None], None, None, packed_seq_params=packing)
-        finally:
-            self.gpt.post_process = is_last
+    def _hidden_states(self, pack: Pack) -> Tensor:
+        """The model's own forward would count positions from each segment's start, and go on to whole logits."""
+        gpt = self.gpt
+        embedded = gpt.embedding(pack.tokens[None], None) if gpt.pre_process else None
+        angles = gpt.rotary_pos_emb.get_emb(max(pack.key_lengths))[pack.positions]
+        hidden: Tensor = gpt.decoder(embedded, None, rotary_pos_emb=angles, packed_seq_params=PackCarrier(pack=pack))
         return hidden
 
-    def _score(self, hidden: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+    def _score(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
         """Either way of sharing the hidden states sums their gradient over the vocabulary's shards."""
         gpt = self.gpt
         if gpt.config.sequence_parallel:
-            hidden = gather_from_sequence_parallel_region(hidden)[sequences.positions, 0]
+            hidden = gather_from_sequence_parallel_region(hidden)[pack.predicting, 0]
         else:
-            hidden = copy_to_tensor_model_parallel_region(hidden[sequences.positions, 0])
+            hidden = copy_to_tensor_model_parallel_region(hidden[pack.predicting, 0])
         is_tied = gpt.share_embeddings_and_output_weights
         weight = gpt.shared_embedding_or_output_weight() if is_tied else gpt.output_layer.weight
-        return token_log_probs(hidden, weight, sequences.targets, self.temperature, self.vocabulary)
+        return pack.score(hidden, weight, self.temperature, self.vocabulary)

@@ -1,0 +1,62 @@
+"""Samples that begin alike share those tokens, and each still sees exactly its own."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from tests.runtime.megatron.jobs import megatron_job
+from tests.support.models import make_model
+from tests.support.parity import PlainGrpo, assert_step_matches, make_groups, parity_job
+from tests.support.ranks import ForkedRanks
+from vime.runtime.algorithm.batch import MicroBatch, PromptGroup, Response
+from vime.runtime.trainers.pack import Pack
+from vime.runtime.trainers.row import Row
+
+
+def batch_of(groups):
+    return MicroBatch([PromptGroup(np.array(p), [Response(np.array(r), 0, None) for r in rs]) for p, rs in groups])
+
+
+def test_a_system_prompt_a_prompt_and_a_common_opening_each_stand_once():
+    row = Row(batch_of([([1, 2, 3], [[7, 8, 9], [7, 8, 9], [7, 5, 9]]), ([1, 2, 4], [[7, 9]])]))
+    assert row.tokens.tolist() == [1, 2, 3, 7, 5, 8, 4, 7]
+    assert row.positions.tolist() == [0, 1, 2, 3, 4, 4, 2, 3]
+    pack = Pack.of(row, np.arange(row.length), row.segments, torch.device("cpu"))
+    assert (len(pack.owned), len(pack.targets)) == (11, 7)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_target_is_predicted_from_exactly_the_tokens_before_it(seed):
+    rng = random.Random(seed)
+
+    def tokens():
+        return rng.choices([0, 1, 256], k=rng.randint(1, 4))
+
+    groups = [(tokens(), [tokens() for _ in range(4)]) for _ in range(4)]
+    row = Row(batch_of(groups))
+    seen = {
+        place: row.tokens[segment.keys[segment.keys <= place]].tolist()
+        for segment in row.segments
+        for place in segment.queries
+    }
+    expected = [prompt + r[:at] for prompt, responses in groups for r in responses for at in range(len(r))]
+    assert [seen[place] for place in row.predicting] == expected
+    assert row.positions[row.predicting].tolist() == [len(before) - 1 for before in expected]
+    assert len({tuple(tokens) for tokens in seen.values()}) == row.length
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("backend", ["fsdp", "megatron"])
+def test_samples_that_begin_alike_train_as_they_would_apart(tmp_path, backend):
+    model, changes = make_model(tmp_path), {"train.max_tokens_per_device": 200}
+    if backend == "fsdp":
+        compiled = parity_job(model, 2, changes | {"train.parallel.context": 2})
+    else:
+        compiled = megatron_job(model, 4, changes, context=2, tensor=2)
+    groups = make_groups(compiled.job)
+    for [sample] in (episode for group in groups for episode in group):
+        sample.tokens = [5, 6, 7, *(int(token > 56) for token in sample.tokens)]
+    with ForkedRanks(compiled) as ranks:
+        assert_step_matches(ranks, PlainGrpo(compiled.job), groups)

@@ -1,0 +1,42 @@
+"""Megatron's context parallelism: each rank computes some of a row's tokens, and attends to the keys of all."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from vime.runtime.algorithm.batch import MicroBatch
+from vime.runtime.trainers.pack import Pack
+from vime.runtime.trainers.row import Row, Segment
+
+
+@dataclass
+class PackCarrier(PackedSeqParams):
+    """Takes a pack through Megatron's layers, to which it is one plain sequence, to PackedAttention."""
+
+    qkv_format: str = "sbhd"
+    pack: Pack = field(kw_only=True)
+
+
+def pack_for_rank(batch: MicroBatch, rank: int, num_ranks: int, tensor_size: int, device: torch.device) -> Pack:
+    row = Row(batch)
+    shares = _deal_chunks(row.segments, num_ranks)
+    lengths = [sum(chunk.num_queries for chunk in share) for share in shares]
+    width = max(lengths) + -max(lengths) % tensor_size  # sequence parallelism splits it
+    for share, length in zip(shares, lengths, strict=True):
+        share.append(row.pad(width - length))
+    held = [np.concatenate([chunk.queries for chunk in share]) for share in shares]
+    gathered_place = np.argsort(np.concatenate(held))  # keys are gathered rank after rank
+    segments = [Segment(gathered_place[keys], num_queries) for keys, num_queries in shares[rank] if num_queries]
+    return Pack.of(row, held[rank], segments, device)
+
+
+def _deal_chunks(segments: list[Segment], num_ranks: int) -> list[list[Segment]]:
+    """A rank gets an early and a late chunk of each segment, which evens out attention's work."""
+    order = [*range(num_ranks), *reversed(range(num_ranks))] if num_ranks > 1 else [0]
+    shares: list[list[Segment]] = [[] for _ in range(num_ranks)]
+    for segment in segments:
+        for rank, chunk in zip(order, segment.cut(len(order)), strict=True):
+            shares[rank].append(chunk)
+    return shares

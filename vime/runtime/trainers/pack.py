@@ -1,0 +1,62 @@
+"""One rank's part of a row, on its device: what the model reads, what attention sees and what is scored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vime.runtime.algorithm.batch import Tokens
+from vime.runtime.algorithm.log_probs import WHOLE_VOCABULARY, VocabularyShard, token_log_probs
+from vime.runtime.trainers.row import Row, Segment
+
+
+@dataclass
+class Pack:
+    tokens: Tensor
+    positions: Tensor
+    query_lengths: list[int]
+    key_lengths: list[int]
+    key_places: Tensor  # each segment's, end to end
+    owned: Tensor  # the batch's response tokens that this rank predicts
+    # Samples that are alike so far make the same prediction, which is computed once.
+    predicting: Tensor
+    targets: Tensor
+    predictions: Tensor  # for each owned token, its entry in those two
+
+    @classmethod
+    def of(cls, row: Row, held: Tokens, segments: list[Segment], device: torch.device) -> Self:
+        """`held` are the row's places that this rank computes, and `segments` what its attention works on."""
+        own_place = np.full(row.length, -1)
+        own_place[held] = np.arange(len(held))
+        owned = np.flatnonzero(own_place[row.predicting] >= 0)
+        wanted = np.stack([own_place[row.predicting[owned]], row.targets[owned]])
+        (predicting, targets), predictions = np.unique(wanted, axis=1, return_inverse=True)
+        arrays = {
+            "tokens": row.tokens[held],
+            "positions": row.positions[held],
+            "key_places": np.concatenate([segment.keys for segment in segments]),
+            "owned": owned,
+            "predicting": predicting,
+            "targets": targets,
+            "predictions": predictions.ravel(),
+        }
+        return cls(
+            query_lengths=[segment.num_queries for segment in segments],
+            key_lengths=[len(segment.keys) for segment in segments],
+            **{name: torch.from_numpy(np.ascontiguousarray(array)).to(device) for name, array in arrays.items()},
+        )
+
+    def attend(self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """`kernel` is a `Device.attention`, and `key` and `value` are the whole row's."""
+        key, value = key.index_select(0, self.key_places), value.index_select(0, self.key_places)
+        return kernel(query, key, value, self.query_lengths, self.key_lengths, scale)
+
+    def score(
+        self, hidden: Tensor, weight: Tensor, temperature: float, shard: VocabularyShard = WHOLE_VOCABULARY
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probability and the entropy at each owned token, from the hidden states at `predicting`."""
+        log_probs, entropy = token_log_probs(hidden, weight, self.targets, temperature, shard)
+        return log_probs[self.predictions], entropy[self.predictions]
