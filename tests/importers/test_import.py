@@ -251,6 +251,12 @@ def test_mistakes_are_refused_with_their_cause(vime_import, tmp_path):
     assert (tmp_path / "mine.yaml").read_text() == "mine"
 
 
+def test_an_absurd_number_of_devices_is_left_to_lint(vime_import):
+    imported = vime_import(f"{BARE} --actor-num-gpus-per-node {10**20}")
+    assert imported.exit_code == 1
+    assert f"devices_per_node: {10**20}" in imported.spec
+
+
 def test_odd_values_give_a_spec_that_lint_can_explain(tmp_path):
     scripts = [script for script, _ in SETTINGS] + [SMALL.replace("--colocate", "--rollout-num-gpus 8") + SHAPE]
     values = [

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from vime.importers.shell.values import is_known
-from vime.spec.rules.variables import SECRET_NAME, URL_PASSWORD
+from vime.spec.credentials import SECRET_NAME, URL_PASSWORD
 
 _NAME = re.compile(rf"{SECRET_NAME}|(?:\w*_)?(?:WANDB|SWANLAB|AUTH|API|LICENSE)_?KEY|\w*CREDENTIALS?", re.IGNORECASE)
 _NOT_SECRET = re.compile(r"(?:\w*_)?(?:BOS|EOS|PAD|STOP|MAX|MIN|PER|NUM|DROP)_TOKEN", re.IGNORECASE)
@@ -22,7 +22,7 @@ def is_credential(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not _NOT_SECRET.fullmatch(name)
 
 
-def without_credentials(text: str, named_values: dict[str, str], hide: str) -> str:
+def without_credentials(text: str, named_values: Iterable[str], hide: str) -> str:
     """`hide` stands for those that are known by their name, and for those that show what they are."""
 
     def inline(match: re.Match[str]) -> str:
@@ -34,7 +34,7 @@ def without_credentials(text: str, named_values: dict[str, str], hide: str) -> s
     return re.sub(URL_PASSWORD, hide, _INLINE.sub(inline, text))
 
 
-def credentials_among(assignments: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Names by value, the longest first. A very short value would also match what is no credential."""
-    found = {value: name for name, value in assignments if len(value) > 5 and is_known(value) and is_credential(name)}
-    return {value: found[value] for value in sorted(found, key=len, reverse=True)[:_MAX_VALUES]}
+def credentials_among(assignments: Iterable[tuple[str, str]]) -> list[str]:
+    """Their values, the longest first. A very short value would also match what is no credential."""
+    found = (value for name, value in assignments if len(value) > 5 and is_known(value) and is_credential(name))
+    return sorted(dict.fromkeys(found), key=len, reverse=True)[:_MAX_VALUES]

@@ -45,7 +45,7 @@ def describe_cluster(draft: Draft, launch: Launch, total: Any, per_node: Any, ha
     if type(width := draft.settings.get("rollout.devices_per_engine")) is int and width > per_node:
         draft.account(f"an engine of {width} devices", "unsupported", "vime's engines stay within one node")
     used, num_nodes = min(total, per_node), -(-total // per_node)
-    if visible[:used] != list(range(used)) and len(visible) >= used:
+    if len(visible) >= used and visible[:used] != list(range(used)):
         draft.set("cluster.devices", visible[:used])
     elif used != HARDWARE[hardware].devices_per_node:
         draft.set("cluster.devices_per_node", used)

@@ -84,7 +84,7 @@ class Options:
 
     def copy(self, name: str, key: str, default: Any = None) -> Any:
         """`default` is the framework's. It is written out where vime's is another."""
-        value = self.text(name, key) if key.endswith(("_key", "project", "group", "entity")) else self.value(name, key)
+        value = self.text(name, key) if key.endswith("_key") else self.value(name, key)
         self.draft.set(key, default if value is None else value, self.if_default(name))
         return default if value is None else value
 

@@ -5,6 +5,7 @@ import operator
 import posixpath
 from typing import Any
 
+from vime.importers.common import import_clipping, import_recompute
 from vime.importers.credentials import is_credential
 from vime.importers.draft import Draft
 from vime.importers.launch import Launch
@@ -13,7 +14,7 @@ from vime.importers.model_flags import import_architecture
 from vime.importers.options import Options, computed, typed
 from vime.importers.slime_cases import CASES
 from vime.importers.variables import add_secret
-from vime.spec.defaults import CLIP_HIGH, MAX_PROMPT_TOKENS
+from vime.spec.defaults import MAX_PROMPT_TOKENS
 from vime.spec.placeholders import placeholder
 from vime.spec.rules.settings import DERIVED_ENGINE_ARGS, argument_name
 from vime.spec.upstream import MEMORY_MARGIN, MULTI_AGENT, SOURCE_FOLDER, derived_flags, known_flags
@@ -42,7 +43,8 @@ _SGLANG_ARGUMENTS = {
     "--sglang-max-running-requests": "max_num_seqs",
     "--sglang-chunked-prefill-size": "max_num_batched_tokens",
 }
-_NOT_THE_ENGINE_S = ("router_", "server_concurrency", "weight_sync_", "enable_deterministic_inference")
+# train.py reads these itself, although they start with --vllm-.
+_TRAIN_PY_ONLY = ("router_", "server_concurrency", "weight_sync_", "enable_deterministic_inference")
 
 
 def import_slime(draft: Draft, launch: Launch, hardware: str | None) -> None:
@@ -51,26 +53,11 @@ def import_slime(draft: Draft, launch: Launch, hardware: str | None) -> None:
     for flag, key, default in _COPIED:
         options.copy(flag, key, default)
     draft.set("train.overlap", launch.entry.endswith("_async.py"))
-    for part in (
-        _model,
-        _output,
-        _data,
-        _reward,
-        _batches,
-        _lengths,
-        _engine,
-        _trainer,
-        _loss,
-        _eval,
-        _tracking,
-    ):
+    for part in (_model, _output, _data, _reward, _generation, _batches, _lengths, _engine, _trainer, _loss, _eval):
         part(options)
+    _tensorboard(options, launch)
+    _wandb(options)
     _devices(options, launch, hardware)
-    if events := launch.env.get("TENSORBOARD_DIR"):
-        own = posixpath.join(draft.settings.get("output_root", ""), draft.settings["name"], "tensorboard")
-        if "tracking.tensorboard" in draft.settings and events != own:
-            draft.set("tracking.tensorboard", {"path": events})
-        draft.account("TENSORBOARD_DIR", "mapped", "tracking.tensorboard")
     if draft.settings.get("runtime") == "upstream":
         _pass_on(options, launch)
     options.settle(CASES)
@@ -147,10 +134,9 @@ def _data(options: Options) -> None:
 
 
 def _json(text: str) -> Any:
+    is_shallow = text.count("[") + text.count("{") < 30
     try:
-        return (
-            json.loads(text) if text.startswith(("{", "[")) and text.count("[") + text.count("{") < 30 else typed(text)
-        )
+        return json.loads(text) if text.startswith(("{", "[")) and is_shallow else typed(text)
     except ValueError:
         return text
 
@@ -170,6 +156,10 @@ def _reward(options: Options) -> None:
         draft.set("reward", placeholder("a scorer's name, or {function: my.module.score}"))
         if kind:
             options.refuse("--rm-type", "vime has no such scorer")
+
+
+def _generation(options: Options) -> None:
+    draft = options.draft
     generate = options.text("--custom-generate-function-path", "rollout.generate")
     draft.set("rollout.generate", "multi_agent" if generate == MULTI_AGENT else generate)
     if generate == MULTI_AGENT and draft.settings.get("runtime") != "upstream":
@@ -184,11 +174,8 @@ def _batches(options: Options) -> None:
     samples = computed("the samples in a step", operator.mul, prompts, group)
     size = options.value("--global-batch-size", key, samples)
     if (num_updates := options.value("--num-steps-per-rollout", key)) is not None:
-        size = (
-            samples
-            if num_updates == 1
-            else computed("the samples in an update", operator.floordiv, samples, num_updates)
-        )
+        share = computed("the samples in an update", operator.floordiv, samples, num_updates)
+        size = samples if num_updates == 1 else share
     draft.set(key, size if size != samples else None)
     if "--num-rollout" in options or "--num-epoch" not in options:
         draft.set("train.steps", options.require("--num-rollout", "train.steps"))
@@ -216,8 +203,7 @@ def _lengths(options: Options) -> None:
 def _engine(options: Options) -> None:
     draft, is_slime = options.draft, options.framework == "slime"
     options.copy(
-        "--sglang-mem-fraction-static" if is_slime else "--vllm-gpu-memory-utilization",
-        "rollout.memory_fraction",
+        "--sglang-mem-fraction-static" if is_slime else "--vllm-gpu-memory-utilization", "rollout.memory_fraction"
     )
     is_eager = options.switch("--sglang-disable-cuda-graph" if is_slime else "--vllm-enforce-eager", "rollout.eager")
     if not is_slime:
@@ -228,6 +214,10 @@ def _engine(options: Options) -> None:
         for name in ("vllm-enable-expert-parallel", "sglang-enable-ep-moe")
     ]
     draft.set("rollout.expert_parallel", any(switches) or sizes != [1, 1])
+    _engine_args(options)
+
+
+def _engine_args(options: Options) -> None:
     key = "rollout.engine_args"
     arguments = {name: options.value(flag, key) for flag, name in _SGLANG_ARGUMENTS.items() if flag in options}
     if options.switch("--sglang-disable-radix-cache", key):
@@ -235,11 +225,11 @@ def _engine(options: Options) -> None:
     for flag in options.unread():
         written = flag.replace("--vllm-no-", "--no-vllm-", 1)
         name = argument_name(written.partition("-vllm-")[2])
-        is_own = name in DERIVED_ENGINE_ARGS or name.startswith(_NOT_THE_ENGINE_S) or is_credential(name)
+        is_own = name in DERIVED_ENGINE_ARGS or name.startswith(_TRAIN_PY_ONLY) or is_credential(name)
         if written.startswith(("--vllm-", "--no-vllm-")) and name and not is_own:
             values = [_json(word) for word in options.words(flag, key)] or [written.startswith("--vllm-")]
             arguments[name] = values if len(values) > 1 else values[0]
-    draft.set(key, arguments)
+    options.draft.set(key, arguments)
 
 
 def _trainer(options: Options) -> None:
@@ -250,12 +240,7 @@ def _trainer(options: Options) -> None:
         draft.set("train.parallel.sequence", False, options.if_default())
     is_sparse = "--num-experts" in options or options.peek("--expert-model-parallel-size", 1) != 1
     options.copy("--expert-tensor-parallel-size", "train.parallel.expert_tensor", tensor if is_sparse else 1)
-    recompute = options.value("--recompute-granularity", "train.recompute", "none")
-    draft.set(
-        "train.recompute",
-        None if recompute == "full" else recompute,
-        options.if_default("--recompute-granularity"),
-    )
+    import_recompute(options, "--recompute-granularity")
     draft.set("train.offload.optimizer", options.switch("--optimizer-cpu-offload", "train.offload.optimizer"))
     key = "train.optimizer.betas"
     betas = [options.value("--adam-beta1", key, 0.9), options.value("--adam-beta2", key, 0.999)]
@@ -267,10 +252,7 @@ def _trainer(options: Options) -> None:
 
 def _loss(options: Options) -> None:
     draft = options.draft
-    low = options.copy("--eps-clip", "algorithm.clip_low", 0.2)
-    high = options.value("--eps-clip-high", "algorithm.clip_high", low)
-    if (low, high) != (0.2, CLIP_HIGH):
-        draft.set("algorithm.clip_high", high, options.if_default("--eps-clip-high"))
+    import_clipping(options, "--eps-clip", "--eps-clip-high", high_follows_low=True)
     if options.switch("--calculate-per-token-loss", "algorithm.loss_average"):
         draft.set("algorithm.loss_average", "token")
     if "--use-kl-loss" in options and options.copy("--kl-loss-coef", "algorithm.kl_loss_coef", 0) != 0:
@@ -313,10 +295,18 @@ def _eval(options: Options) -> None:
     draft.set("eval.at_start", not options.switch("--skip-eval-before-train", "eval.at_start"))
 
 
-def _tracking(options: Options) -> None:
+def _tensorboard(options: Options, launch: Launch) -> None:
+    draft, key = options.draft, "tracking.tensorboard"
+    folder = launch.env.get("TENSORBOARD_DIR")
+    default = posixpath.join(draft.settings.get("output_root", ""), draft.settings["name"], "tensorboard")
+    if options.switch("--use-tensorboard", key):
+        draft.set(key, {"path": folder} if folder and folder != default else {})
+    if folder:
+        draft.account("TENSORBOARD_DIR", "mapped", key)
+
+
+def _wandb(options: Options) -> None:
     draft = options.draft
-    if options.switch("--use-tensorboard", "tracking.tensorboard"):
-        draft.set("tracking.tensorboard", {})
     if not options.switch("--use-wandb", "tracking.wandb") or options.peek("--wandb-mode") == "disabled":
         options.drop("Weights & Biases is off", "--*wandb*")
         return

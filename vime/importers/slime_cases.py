@@ -54,10 +54,7 @@ CASES = [
         "--no-offload-* --train-memory-margin-bytes",
     ),
     derived("from output_root", "--wandb-dir --save-hf --tb-*-name"),
-    dropped(
-        "vime packs samples up to train.max_tokens_per_device",
-        "--*micro-batch-size --log-probs-* --data-pad-*",
-    ),
+    dropped("vime packs samples up to train.max_tokens_per_device", "--*micro-batch-size --log-probs-* --data-pad-*"),
     dropped("a resume restores the optimizer too", "--no-load-optim --no-load-rng --no-save-optim --finetune"),
     dropped("train.py does not know it either", "--use-transformer-engine --max-num-steps"),
     dropped("it tunes SGLang, and vLLM has no setting that means the same", "--sglang-*"),

@@ -6,6 +6,7 @@ from vime.importers.credentials import is_credential
 from vime.importers.draft import Draft
 from vime.importers.machines import VISIBLE_DEVICES
 from vime.importers.options import derived, dropped, find_case
+from vime.importers.shell.values import NAME
 from vime.spec.environment import CLEARED_VARIABLES, RUN_TIME_VARIABLES
 from vime.spec.placeholders import placeholder
 from vime.spec.rules.variables import NEVER_READ, SHELL_NAMES
@@ -45,7 +46,7 @@ def import_variables(draft: Draft, env: dict[str, str]) -> None:
             continue
         if case := find_case(name, _CASES):
             draft.account(name, case.fate, case.reason)
-        elif not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or SHELL_NAMES.fullmatch(name):
+        elif not NAME.fullmatch(name) or SHELL_NAMES.fullmatch(name):
             draft.account(name, "dropped", "it is the shell's own")
         elif is_credential(name) or _is_long_key(name, value) or placeholder("a credential") in value:
             add_secret(draft, name)

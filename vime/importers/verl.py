@@ -5,13 +5,13 @@ import posixpath
 import re
 from typing import Any
 
+from vime.importers.common import import_clipping, import_recompute
 from vime.importers.draft import Draft, job_name
 from vime.importers.launch import Launch
 from vime.importers.machines import describe_cluster
 from vime.importers.options import Options, computed, typed
 from vime.importers.variables import add_secret
 from vime.importers.verl_cases import CASES
-from vime.spec.defaults import CLIP_HIGH
 from vime.spec.placeholders import has_placeholder, placeholder
 from vime.spec.rules.settings import DERIVED_ENGINE_ARGS
 
@@ -32,12 +32,7 @@ _COPIED: list[tuple[str, str, Any]] = [
     (f"{_ACTOR}.optim.weight_decay", "train.optimizer.weight_decay", 0.01),
     (f"{_ACTOR}.entropy_coeff", "algorithm.entropy_coef", 0),
 ]
-_ENGINE_ARGUMENTS = (
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "enable_chunked_prefill",
-    "enable_prefix_caching",
-)
+_ENGINE_ARGUMENTS = ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching")
 _LOSS_AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sample"}
 _KL_TYPES = {"low_var_kl": "low_var_kl", "k3": "low_var_kl", "kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2"}
 # verl picks a scorer by each row's data_source. These are the ones that its own files of these names select.
@@ -132,8 +127,7 @@ def _data(options: Options) -> None:
     prefix = "data.apply_chat_template_kwargs."
     names = [name for name in options.unread() if name.startswith(prefix)]
     draft.set(
-        "data.chat_template",
-        {n.removeprefix(prefix): options.value(n, "data.chat_template") for n in names} or None,
+        "data.chat_template", {n.removeprefix(prefix): options.value(n, "data.chat_template") for n in names} or None
     )
     is_filtered = options.value("data.filter_overlong_prompts", "data.max_prompt_tokens") is True
     if options.value("data.truncation", "data.max_prompt_tokens", "error") != "error" and not is_filtered:
@@ -183,20 +177,13 @@ def _megatron(options: Options) -> None:
     options.copy(f"{megatron}.context_parallel_size", "train.parallel.context", 1)
     experts = options.copy(f"{megatron}.expert_model_parallel_size", "train.parallel.expert", 1)
     options.copy(
-        f"{megatron}.expert_tensor_parallel_size",
-        "train.parallel.expert_tensor",
-        1 if experts == 1 else tensor,
+        f"{megatron}.expert_tensor_parallel_size", "train.parallel.expert_tensor", 1 if experts == 1 else tensor
     )
     if options.value(f"{megatron}.sequence_parallel", "train.parallel.sequence") is False:
         draft.set("train.parallel.sequence", False)
     for stage in ("first", "last"):
         options.copy(f"{config}.num_layers_in_{stage}_pipeline_stage", f"train.parallel.{stage}_stage_layers")
-    recompute = options.value(f"{config}.recompute_granularity", "train.recompute", "none")
-    draft.set(
-        "train.recompute",
-        None if recompute == "full" else recompute,
-        options.if_default(f"{config}.recompute_granularity"),
-    )
+    import_recompute(options, f"{config}.recompute_granularity")
     options.copy(f"{_ACTOR}.optim.override_optimizer_config.optimizer_cpu_offload", "train.offload.optimizer", False)
     if options.value(f"{megatron}.use_dist_checkpointing", "model.weights") is True:
         draft.set("model.weights", _paths(options, f"{megatron}.dist_checkpointing_path", "model.weights")[0])
@@ -214,10 +201,8 @@ def _optimizer(options: Options) -> None:
     for name in ("lr_scheduler_type", "warmup_style", "lr_decay_style"):
         options.copy(f"{optim}.{name}", "train.optimizer.schedule")
     key = "train.optimizer.warmup_steps"
-    warmup, ratio = (
-        options.value(f"{optim}.lr_warmup_steps", key, -1),
-        options.value(f"{optim}.lr_warmup_steps_ratio", key, 0),
-    )
+    warmup = options.value(f"{optim}.lr_warmup_steps", key, -1)
+    ratio = options.value(f"{optim}.lr_warmup_steps_ratio", key, 0)
     if warmup not in (-1, 0):
         draft.set(key, warmup)
     elif ratio:
@@ -231,8 +216,7 @@ def _optimizer(options: Options) -> None:
 def _engine(options: Options) -> None:
     draft, key, prefix = options.draft, "rollout.engine_args", f"{_ROLLOUT}.engine_kwargs.vllm."
     draft.set(
-        "rollout.expert_parallel",
-        options.value(f"{_ROLLOUT}.expert_parallel_size", "rollout.expert_parallel", 1) != 1,
+        "rollout.expert_parallel", options.value(f"{_ROLLOUT}.expert_parallel_size", "rollout.expert_parallel", 1) != 1
     )
     arguments = {
         name: options.value(f"{_ROLLOUT}.{name}", key) for name in _ENGINE_ARGUMENTS if f"{_ROLLOUT}.{name}" in options
@@ -259,10 +243,7 @@ def _loss(options: Options) -> None:
     draft = options.draft
     # verl's config sets both sides, so clip_ratio alone changes neither.
     options.drop("clip_ratio_low and clip_ratio_high take its place, in verl too", f"{_ACTOR}.clip_ratio")
-    low = options.copy(f"{_ACTOR}.clip_ratio_low", "algorithm.clip_low", 0.2)
-    high = options.value(f"{_ACTOR}.clip_ratio_high", "algorithm.clip_high", 0.2)
-    if (low, high) != (0.2, CLIP_HIGH):
-        draft.set("algorithm.clip_high", high, options.if_default(f"{_ACTOR}.clip_ratio_high"))
+    import_clipping(options, f"{_ACTOR}.clip_ratio_low", f"{_ACTOR}.clip_ratio_high", high_follows_low=False)
     dual = options.peek(f"{_ACTOR}.clip_ratio_c", 3)
     if isinstance(dual, int | float) and dual >= 3:
         draft.notes.append(f"verl also clips a ratio above {dual} where the advantage is negative. vime does not.")

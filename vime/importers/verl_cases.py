@@ -10,9 +10,7 @@ CASES = [
     unsupported("vime has no KL penalty in the reward", "algorithm.use_kl_in_reward", unless=_OFF),
     unsupported("vime divides advantages by their deviation", "algorithm.norm_adv_by_std_in_grpo", unless="true"),
     unsupported(
-        "vime trains on every group that it generates",
-        "algorithm.filter_groups.enable *.over_sample_rate",
-        _OFF,
+        "vime trains on every group that it generates", "algorithm.filter_groups.enable *.over_sample_rate", _OFF
     ),
     unsupported(
         "vime does not correct for the engine's probabilities",
@@ -68,8 +66,7 @@ CASES = [
         "*.checkpoint.*_contents data.return_raw_chat",
     ),
     dropped(
-        "vime packs samples up to train.max_tokens_per_device",
-        "*_micro_batch_size* *.log_prob_* data.val_batch_size",
+        "vime packs samples up to train.max_tokens_per_device", "*_micro_batch_size* *.log_prob_* data.val_batch_size"
     ),
     dropped("it tunes an engine other than vLLM", "*.engine_kwargs.sglang.* *.engine_kwargs.trtllm.*"),
     dropped(

@@ -5,10 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Protocol
 
-from vime.importers.shell.values import Budget, hole, is_known
+from vime.importers.shell.values import NAME, Budget, hole_for, is_known
 
 _TOKEN = re.compile(r"\w+|\*\*|\+\+|--|&&|\|\||<<=?|>>=?|[-+*/%<>=!&|^]=?|\S", re.ASCII)
-_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _LEVELS = ["||", "&&", "|", "^", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* / %", "**"]
 _PRECEDENCE = {symbol: level for level, symbols in enumerate(_LEVELS, 1) for symbol in symbols.split()}
 _ASSIGNMENTS = {f"{symbol}=" for symbol in ("", "+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>")}
@@ -67,8 +66,8 @@ def calculate(text: str, names: Names, depth: int = 0) -> int | None:
     except (ValueError, ZeroDivisionError):
         pass
     if re.search(r"\+\+|--|(?<![=!<>])=(?!=)|[<>]{2}=", text):  # it may have changed any of its names
-        for name in filter(_NAME.fullmatch, tokens):
-            names.assign(name, hole(f"${name}"))
+        for name in filter(NAME.fullmatch, tokens):
+            names.assign(name, hole_for(name))
     return None
 
 
@@ -99,7 +98,7 @@ class _Parser:
         return value
 
     def _assignment(self, is_live: bool) -> int:
-        if _NAME.fullmatch(self.tokens[-1]) and self.tokens[-2] in _ASSIGNMENTS:
+        if NAME.fullmatch(self.tokens[-1]) and self.tokens[-2] in _ASSIGNMENTS:
             name, symbol = self.tokens.pop(), self.tokens.pop()[:-1]
             old = self._read(name, is_live and bool(symbol))
             value = self._assignment(is_live)
@@ -132,10 +131,10 @@ class _Parser:
             return value
         if token in _UNARY:
             return _wrap(_UNARY[token](self._operand(is_live)))
-        if token in ("++", "--") and _NAME.fullmatch(self.tokens[-1]):
+        if token in ("++", "--") and NAME.fullmatch(self.tokens[-1]):
             name = self.tokens.pop()
             return self._write(name, self._read(name, is_live) + int(f"{token[0]}1"), is_live)
-        if not _NAME.fullmatch(token):
+        if not NAME.fullmatch(token):
             return _wrap(int(token, 16 if token[:2].lower() == "0x" else 8 if token[:1] == "0" else 10))
         value = self._read(token, is_live)
         if self.tokens[-1] in ("++", "--"):

@@ -18,14 +18,13 @@ from vime.importers.shell.expansion import Expander
 from vime.importers.shell.flow import Flow, Jump
 from vime.importers.shell.programs import PROGRAMS, printf
 from vime.importers.shell.source import Source, read_script
-from vime.importers.shell.values import Status, Variable, from_shell, hole, is_known
+from vime.importers.shell.values import NAME, USUAL_IFS, Status, Variable, from_shell, hole, hole_for, is_known
 from vime.importers.shell.words import Assignment, Literal, Word, unreadable
 
 SCRIPT_FOLDER = hole("the script's folder")
 # A model file that is not there gives MODEL_ARGS one word: this, and its name.
 MISSING_MODEL_FLAG = "--model-file"
 
-_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
 # They set up CANN or Python, and no setting of a job.
 _SETUP_SCRIPTS = re.compile(r"set_?env\.(ba)?sh|activate|conda\.sh|\.bashrc|\.?profile")
@@ -76,10 +75,7 @@ class Commands:
             for assignment in prefix:
                 self._assign(assignment)
             return self.last_capture
-        with (
-            self._restoring(*(each.name for each in prefix)),
-            self.flow.diverted() if is_diverted else nullcontext(),
-        ):
+        with self._restoring(*(each.name for each in prefix)), self.flow.diverted() if is_diverted else nullcontext():
             for assignment in prefix:
                 self._assign(assignment)
                 self._export(assignment.name)
@@ -97,7 +93,7 @@ class Commands:
             return self._jump(name, arguments)
         if name == "printf" and arguments[:1] == ["-v"] and arguments[1:]:
             text = printf(arguments[2:])
-            self.scope.assign(arguments[1], hole(f"${arguments[1]}") if text is None else text)
+            self.scope.assign(arguments[1], hole_for(arguments[1]) if text is None else text)
             return True
         printed = PROGRAMS[name](arguments) if name in PROGRAMS else stdin if words == ["cat"] else None
         if printed is not None:
@@ -116,7 +112,7 @@ class Commands:
         if assignment.elements is not None:
             items = tuple(field for parts in assignment.elements for field in self.expand.fields(parts))
             if any(re.match(r"\[\w+\]=", item) for item in items):
-                return self.scope.store(name, (hole(f"${name}"),), is_opaque=True)
+                return self.scope.forget(name)
             kept = old.items if assignment.is_append else ()
             return self.scope.store(name, kept + items, is_opaque=assignment.is_append and old.is_opaque)
         value = self.expand.text(assignment.value)
@@ -124,12 +120,12 @@ class Commands:
             return self.scope.assign(name, "".join(old.items[:1]) * assignment.is_append + value)
         at = self.expand.number(assignment.subscript)
         if at is None or not 0 <= at <= len(old.items) or old.is_opaque:
-            return self.scope.store(name, (hole(f"${name}"),), is_opaque=True)
+            return self.scope.forget(name)
         value = "".join(old.items[at : at + 1]) * assignment.is_append + value
         return self.scope.store(name, (*old.items[:at], value, *old.items[at + 1 :]))
 
     def _export(self, name: str, is_exported: bool = True) -> None:
-        variable = self.scope.find(name) or Variable((hole(f"${name}"),))
+        variable = self.scope.find(name) or Variable((hole_for(name),))
         self.scope.variables[name] = variable._replace(is_exported=is_exported)
 
     def _declare(self, command: str, words: list[Word]) -> Status:
@@ -147,7 +143,7 @@ class Commands:
                 name, equals, value = text.partition("=")
                 if text.startswith("-"):
                     options += text
-                elif not _NAME.fullmatch(name):
+                elif not NAME.fullmatch(name):
                     self.trace.unread[self.place()] = f"what `{command}` sets here is known only at run time"
                 else:
                     self.scope.history[name, value] = None
@@ -158,7 +154,7 @@ class Commands:
             if is_local:
                 self._shadowed[-1].setdefault(name, before.get(name))
             if command != "export" and set(options) & set("Ainlu"):
-                self.scope.store(name, (hole(f"${name}"),), is_opaque=True)
+                self.scope.forget(name)
             elif variable or is_local:
                 self.scope.store(name, variable.items if variable else (), bool(variable and variable.is_opaque))
             if command == "export" or "x" in options:
@@ -238,7 +234,7 @@ class Commands:
         if not (found := self._find(path)):
             return None
         kept = {name: v for name, v in self.scope.variables.items() if v.is_exported or name == "PWD"}
-        own = {"0": (found[0],), "@": tuple(arguments), "IFS": (" \t\n",)}
+        own = {"0": (found[0],), "@": tuple(arguments), "IFS": (USUAL_IFS,)}
         self.scope.variables = kept | {name: Variable(items) for name, items in own.items()}
         return self._read(*found)
 
@@ -269,7 +265,7 @@ class Commands:
     def _shift(self, arguments: list[str]) -> Status:
         old, count = self.scope.variables["@"], calculate("".join(arguments[:1]) or "1", self.scope)
         if count is None or old.is_opaque:
-            self.scope.store("@", (hole("$@"),), is_opaque=True)
+            self.scope.forget("@")
             return None
         if is_possible := 0 <= count <= len(old.items):
             self.scope.store("@", old.items[count:])
@@ -278,14 +274,14 @@ class Commands:
     def _unset(self, arguments: list[str]) -> Status:
         for word in arguments if "-f" not in arguments else ():
             name, bracket, _ = word.partition("[")
-            if _NAME.fullmatch(name):
-                unset = Variable((" \t\n",) if name == "IFS" else ())
-                self.scope.variables[name] = Variable((hole(f"${name}"),), False, True) if bracket else unset
+            if NAME.fullmatch(name):
+                unset = Variable((USUAL_IFS,) if name == "IFS" else ())
+                self.scope.variables[name] = Variable((hole_for(name),), False, True) if bracket else unset
         return True
 
     def _read_input(self, arguments: list[str]) -> Status:
-        for name in filter(_NAME.fullmatch, [*arguments, "REPLY", "OPTARG"]):
-            self.scope.store(name, (hole(f"${name}"),), is_opaque=True)
+        for name in filter(NAME.fullmatch, [*arguments, "REPLY", "OPTARG"]):
+            self.scope.forget(name)
         return None
 
     def _let(self, arguments: list[str]) -> Status:
@@ -309,7 +305,7 @@ class Commands:
     def _env(self, arguments: list[str]) -> Status:
         def run() -> Status:
             words = list(arguments)
-            while words and _NAME.fullmatch(words[0].partition("=")[0]) and "=" in words[0]:
+            while words and NAME.fullmatch(words[0].partition("=")[0]) and "=" in words[0]:
                 name, _, value = words.pop(0).partition("=")
                 self.scope.assign(name, value)
                 self._export(name)

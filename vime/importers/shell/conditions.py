@@ -1,11 +1,10 @@
 """`test`, `[` and `[[`. A question about a file, or about a hole, has no answer."""
 
 import operator
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from vime.importers.shell.values import Status, is_empty, is_known
+from vime.importers.shell.values import INTEGER, Status, is_empty, is_known
 
 _ORDERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _BINARY = {*_ORDERS, "=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef"}
@@ -46,6 +45,6 @@ def _compare(left: str, symbol: str, right: Operand, matches: Callable[[str, str
     if symbol in ("=", "==", "!="):
         is_equal = left == right.text if right.pattern is None else matches(left, right.pattern)
         return is_equal != (symbol == "!=")
-    if symbol in _ORDERS and all(re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", side) for side in (left, right.text)):
+    if symbol in _ORDERS and all(map(INTEGER.fullmatch, (left, right.text))):
         return bool(_ORDERS[symbol](int(left), int(right.text)))
     return None

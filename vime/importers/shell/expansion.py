@@ -9,8 +9,8 @@ from tree_sitter import Node
 
 from vime.importers.shell.arithmetic import calculate
 from vime.importers.shell.scope import Scope
-from vime.importers.shell.values import Variable, hole, is_empty, is_known
-from vime.importers.shell.words import Arithmetic, Literal, Parameter, Parts, Substitution
+from vime.importers.shell.values import USUAL_IFS, Variable, hole, hole_for, is_empty, is_known
+from vime.importers.shell.words import DEFAULT_OPERATORS, Arithmetic, Literal, Parameter, Parts, Substitution
 
 _BRACES = re.compile(r"\{(?:([^{},]*,[^{}]*)|(-?(?:0|[1-9]\d{0,17}))\.\.(-?(?:0|[1-9]\d{0,17})))\}")
 _CASES: dict[str, Callable[[str], str]] = {
@@ -77,7 +77,7 @@ class Expander:
         for piece in pieces:
             chunks = [piece.text]
             if piece.is_split and any(char in piece.text for char in separators):
-                is_usual = not separators.strip(" \t\n")
+                is_usual = not separators.strip(USUAL_IFS)
                 chunks = re.split(f"[{separators}]+", piece.text) if is_usual else [hole("words split by IFS")]
                 self.budget.spend(len(chunks))
             for at, chunk in enumerate(chunks):
@@ -116,14 +116,14 @@ class Expander:
         index = None if part.subscript is None else self.text(part.subscript)
         spread = index if index in ("@", "*") else part.name if part.name in ("@", "*") else ""
         items = self._items(part, index, bool(spread))
-        if part.operator.lstrip(":") in ("-", "=", "+", "?"):
+        if part.operator.lstrip(":") in DEFAULT_OPERATORS:
             if (chosen := self._default(part, items)) is not None:
                 return chosen
         elif items is None and spread:
             self.scope.assumed_unset[part.name] = None
             items = ()
         if items is None:
-            items = (hole(f"${part.name}"),)
+            items = (hole_for(part.name),)
         items = self._changed(part, items if spread else items or ("",), bool(spread))
         self.budget.spend(len(items), sum(map(len, items)))
         if spread == "*":
@@ -138,11 +138,11 @@ class Expander:
             self.scope.assumed_unset["@"] = None
         if variable.is_opaque and (index is not None or is_spread):
             is_plain = is_spread and not part.prefix and not part.operator
-            return variable.items if is_plain else (hole(f"${part.name}"),)
+            return variable.items if is_plain else (hole_for(part.name),)
         if is_spread:
             return variable.items
         position = 0 if index is None else calculate(index, self.scope)
-        return (hole(f"${part.name}"),) if position is None else variable.items[position:][:1]
+        return (hole_for(part.name),) if position is None else variable.items[position:][:1]
 
     def _default(self, part: Parameter, items: tuple[str, ...] | None) -> list[Piece] | None:
         """The result of `${name:-word}` and its kin, unless that is the variable's own value."""
@@ -155,7 +155,7 @@ class Expander:
         if is_missing is not None and part.operator == kind:
             is_missing = not items
         if is_missing is None:
-            return [Piece(hole(f"${part.name}"), True)] if kind == "+" else None
+            return [Piece(hole_for(part.name), True)] if kind == "+" else None
         if is_missing == (kind == "+"):
             return [Piece("", part.is_quoted)] if kind == "+" else None
         if kind == "=":
@@ -165,14 +165,14 @@ class Expander:
         return pieces if part.argument else [Piece("", part.is_quoted)]
 
     def _changed(self, part: Parameter, items: tuple[str, ...], is_spread: bool) -> tuple[str, ...]:
-        unknown = (hole(f"${part.name}"),)
+        unknown = (hole_for(part.name),)
         if part.prefix:
             if part.operator or not all(map(is_known, items)):
                 return unknown
             if part.prefix == "#":
                 return (str(len(items if is_spread else items[0])),)
             return tuple(map(str, range(len(items)))) if is_spread else (self.scope.value(items[0]),)
-        if part.operator.lstrip(":") in ("-", "=", "+", "?") or not part.operator:
+        if part.operator.lstrip(":") in DEFAULT_OPERATORS or not part.operator:
             return items
         if part.operator == ":":
             if not is_spread and not is_known(items[0]):

@@ -1,7 +1,7 @@
 """Follows a script's statements."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,17 @@ from vime.importers.shell.expansion import Expander
 from vime.importers.shell.flow import Flow
 from vime.importers.shell.scope import Scope
 from vime.importers.shell.source import Source
-from vime.importers.shell.values import Budget, ScriptError, Status, Variable, hole, is_known, to_shell
+from vime.importers.shell.values import (
+    USUAL_IFS,
+    Budget,
+    ScriptError,
+    Status,
+    Variable,
+    hole,
+    hole_for,
+    is_known,
+    to_shell,
+)
 from vime.importers.shell.words import Scanner, Word, unreadable
 
 _SIMPLE = {
@@ -36,7 +46,7 @@ def follow(
     """What the script at `path` would run. One that exits too early is given the variable that it asked for."""
     own_path = Variable((f"{SCRIPT_FOLDER}/{to_shell(path.resolve().name)}",))
     variables = {name: Variable((to_shell(value),)) for name, value in (env or {}).items()}
-    variables |= {"@": Variable(tuple(map(to_shell, arguments))), "IFS": Variable((" \t\n",))}
+    variables |= {"@": Variable(tuple(map(to_shell, arguments))), "IFS": Variable((USUAL_IFS,))}
     variables |= {"0": own_path, "BASH_SOURCE": own_path}
     source, budget = Source.parse(str(path), text), Budget()
     while True:
@@ -46,7 +56,7 @@ def follow(
         wanted = next(reversed(trace.assumed_unset), "@")
         if is_enough(trace) or not trace.last_exit or wanted in variables:
             return trace
-        variables[wanted] = Variable((hole(f"${wanted}"),))
+        variables[wanted] = Variable((hole_for(wanted),))
 
 
 def _statements(nodes: Sequence[Node]) -> list[Node]:
@@ -225,7 +235,7 @@ class _Interpreter:
 
         return self.flow.repeat(condition, partial(self.run, node.children[-1]))
 
-    def _count(self, node: Node) -> Status:
+    def _c_style_for(self, node: Node) -> Status:
         opening, closing = (child for child in node.children if child.type in ("((", "))"))
         start, end = opening.end_byte, closing.start_byte
         cuts = [start - 1, *(at for at in range(start, end) if self.source.text[at] == ";"), end]
@@ -250,12 +260,9 @@ class _Interpreter:
             self.scope.assign(name, value)
             return self.run(node.children[-1])
 
-        def visits() -> Iterator[Callable[[], Status]]:
-            return (partial(visit, value) for value in values)
-
         if node.children[0].type == "for" and all(map(is_known, values)):
-            return self.flow.each(visits())
-        return self.flow.repeat(lambda: None, partial(visit, hole(f"${name}")))
+            return self.flow.each(partial(visit, value) for value in values)
+        return self.flow.repeat(lambda: None, partial(visit, hole_for(name)))
 
     def _define(self, node: Node) -> Status:
         name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
@@ -281,7 +288,7 @@ _HANDLERS: dict[str, Callable[[_Interpreter, Node], Status]] = {
     "if_statement": _Interpreter._if,
     "case_statement": _Interpreter._case,
     "while_statement": _Interpreter._while,
-    "c_style_for_statement": _Interpreter._count,
+    "c_style_for_statement": _Interpreter._c_style_for,
     "for_statement": _Interpreter._for,
     "function_definition": _Interpreter._define,
 }

@@ -4,11 +4,10 @@ import posixpath
 import re
 from collections.abc import Callable
 
-from vime.importers.shell.values import is_known
+from vime.importers.shell.values import INTEGER, is_known
 from vime.importers.shell.words import unescape
 
 _MAX_SEQUENCE = 10_000
-_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 
 
 def _echo(arguments: list[str]) -> str | None:
@@ -29,7 +28,7 @@ def printf(arguments: list[str]) -> str | None:
                 printed.append("%" if at % 2 else unescape(piece))
                 continue
             printed.append(values.pop() if values else "0" * (piece == "%d"))
-            if piece != "%s" and not (piece == "%d" and _INTEGER.fullmatch(printed[-1])):
+            if piece != "%s" and not (piece == "%d" and INTEGER.fullmatch(printed[-1])):
                 return None
         if len(values) in (0, num_before):
             return "".join(printed)
@@ -62,7 +61,7 @@ def _real_path(arguments: list[str]) -> str | None:
 
 
 def _seq(arguments: list[str]) -> str | None:
-    if not 1 <= len(arguments) <= 3 or not all(map(_INTEGER.fullmatch, arguments)):
+    if not 1 <= len(arguments) <= 3 or not all(map(INTEGER.fullmatch, arguments)):
         return None
     *before, last = map(int, arguments)
     first, step = [*before, 1, 1][:2]

@@ -2,7 +2,7 @@
 
 import re
 
-from vime.importers.shell.values import Budget, Variable, Variables, hole
+from vime.importers.shell.values import Budget, Variable, Variables, hole, hole_for
 
 # Set in any shell that would run the script, so a default for one of them is never taken.
 _ALWAYS_SET = re.compile(r"HOME|USER|PATH|PWD|HOSTNAME|S?RANDOM|SECONDS|E?UID|PPID|SHELL|SLURM\w+|[?$!_-]")
@@ -20,7 +20,7 @@ class Scope:
         if name.isdecimal() and name != "0":
             arguments = self.variables["@"]
             if arguments.is_opaque:
-                return Variable((hole(f"${name}"),))
+                return Variable((hole_for(name),))
             position = int(name[:9])
             return Variable(arguments.items[position - 1 : position]) if arguments.items else None
         if name == "#":
@@ -28,17 +28,17 @@ class Scope:
             return Variable((hole("$#") if arguments.is_opaque else str(len(arguments.items)),))
         if name in self.variables or not _ALWAYS_SET.fullmatch(name):
             return self.variables.get("@" if name == "*" else name)
-        return Variable((hole(f"${name}"),))
+        return Variable((hole_for(name),))
 
     def value(self, name: str) -> str:
         variable = self.find(name)
-        return hole(f"${name}") if variable is None else "".join(variable.items[:1])
+        return hole_for(name) if variable is None else "".join(variable.items[:1])
 
     def assign(self, name: str, value: str) -> None:
         old = self.variables.get(name, Variable(()))
         self.history[name, value] = None
         if old.is_opaque:
-            self.store(name, (hole(f"${name}"),), is_opaque=True)
+            self.forget(name)
         else:
             self.store(name, (value, *old.items[1:]))
 
@@ -46,6 +46,10 @@ class Scope:
         self.budget.spend(1, len(items) + sum(map(len, items)) // 8)
         is_exported = self.exports_all or self.variables.get(name, Variable(())).is_exported
         self.variables[name] = Variable(items, is_exported, is_opaque)
+
+    def forget(self, name: str) -> None:
+        """Neither its items nor their number are known from here on."""
+        self.store(name, (hole_for(name),), is_opaque=True)
 
     def exported(self) -> dict[str, str]:
         self.budget.spend(len(self.variables) // 8)

@@ -8,6 +8,10 @@ from typing import NamedTuple
 _SHIFT, _OPEN, _CLOSE = 0xE000, "\ue100", "\ue101"
 _HOLE = re.compile(f"{_OPEN}([\ue000-\ue0ff]*){_CLOSE}")
 
+NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")  # within 64 bits, and not octal
+USUAL_IFS = " \t\n"
+
 # None is a result that only a real run could tell.
 Status = bool | None
 
@@ -18,6 +22,11 @@ class ScriptError(Exception):
 
 def hole(description: str) -> str:
     return _OPEN + "".join(chr(_SHIFT + ord(char)) for char in description[:80] if char <= "\xff") + _CLOSE
+
+
+def hole_for(name: str) -> str:
+    """A variable's value."""
+    return hole(f"${name}")
 
 
 def is_known(text: str) -> bool:
@@ -61,7 +70,7 @@ def merge(states: Sequence[Variables]) -> Variables:
 
 
 def _either(name: str, ours: Variable, theirs: Variable) -> Variable:
-    is_exported, unknown = ours.is_exported or theirs.is_exported, hole(f"${name}")
+    is_exported, unknown = ours.is_exported or theirs.is_exported, hole_for(name)
     if ours.items == theirs.items:
         return Variable(ours.items, is_exported, ours.is_opaque or theirs.is_opaque)
     common = []

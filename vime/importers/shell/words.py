@@ -51,6 +51,7 @@ class Word(NamedTuple):
     operator: str = ""  # a redirection, or an operator of `[[`
 
 
+DEFAULT_OPERATORS = ("-", "=", "+", "?")  # `${name-word}` and its kin, each with or without a colon
 _BLANK = re.compile(r"(?:[ \t]|\\\n)*")
 _BLANK_LINES = re.compile(r"(?:[ \t\n]|\\\n|#[^\n]*)*")
 _OPERATOR = re.compile(r"&&|\|\||[()|]|&>>?|\d*(?:<<<|>>|[<>][&|]?)(?!\()")
@@ -178,13 +179,12 @@ class Scanner:
         prefix, name = self._expect(_BRACED_NAME).groups("")
         index = self._until("]") if self._take(re.compile(r"\[")) else None
         operator = self._expect(_PARAMETER_OPERATOR)[0]
-        argument: Parts = ()
         if operator.startswith("/"):
             argument = self.parts("/}")
             self._take(re.compile("/"))
             return Parameter(name, is_quoted, prefix, index, operator, argument, self._until("}"))
         # The quotes around an expansion reach into its default, but not into its pattern.
-        argument = self._until("}", is_quoted and operator[-1:] in ("-", "=", "+", "?"))
+        argument = self._until("}", is_quoted and operator[-1:] in DEFAULT_OPERATORS)
         return Parameter(name, is_quoted, prefix, index, operator, argument)
 
     def _until(self, closing: str, is_quoted: bool = False) -> Parts:
