@@ -134,7 +134,7 @@ def test_each_fault_of_a_device_is_named_once(node, npu_smi, text, changes, expe
     ids=["unknown", "one unknown row", "failure", "hang"],
 )
 def test_trouble_with_npu_smi_is_only_a_warning(node, npu_smi, monkeypatch, text, last_line, cause):
-    monkeypatch.setattr(devices, "NPU_SMI_SECONDS", 0.2 if "sleep" in last_line else 30)
+    monkeypatch.setattr("vime.runtime.doctor.npu_smi.NPU_SMI_SECONDS", 0.2 if "sleep" in last_line else 30)
     npu_smi(text, last_line, num_device_files=8)
     assert re.fullmatch(f"warning: .*{cause}.*", node.check("devices", A2))
 

@@ -9,7 +9,8 @@ from tests.support.models import make_model, make_tokenizer
 from tests.support.specs import make_job
 from vime.rehearsal.hook import SETTINGS_VARIABLE, STAND_IN_REWARD
 from vime.rehearsal.rehearse import compile_launches, derive
-from vime.runtime.inputs import load_data
+from vime.runtime.data.dataset import Dataset
+from vime.runtime.data.sources import all_sources
 from vime.runtime.supervisor.network import SPARE_BLOCKS, reserved_port_block
 from vime.runtime.tokenizer import load_tokenizer
 from vime.spec.layout import Layout
@@ -54,7 +55,8 @@ def test_a_reference_job_keeps_its_features_in_a_few_processes(tmp_path, path):
     assert Path(small.output).is_relative_to(tmp_path)
     assert ("nodes" in table.shrunk) == (len(Layout.of(real).nodes) > 1)
 
-    data, _ = load_data(small, load_tokenizer(small.model.path))
+    tokenizer = load_tokenizer(small.model.path)
+    data, *_ = [Dataset(source.data, tokenizer, source.section, source.reward) for source in all_sources(small)]
     assert (len(data), data[0].label) == (16, "7")
     assert Path(small.data.path[0]).suffix == Path(real.data.path).suffix
     assert real.data.path in table.replaced["data"]

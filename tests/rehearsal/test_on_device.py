@@ -10,13 +10,13 @@ import torch
 from tests.support.jobs import ENVIRONMENT, Script, kill_all, pids_whose
 from tests.support.specs import make_job, write_spec
 from vime.cli.main import main
+from vime.rehearsal.exercised import features
 from vime.rehearsal.launch import Launch
 from vime.rehearsal.on_device.compare import compare
 from vime.rehearsal.on_device.derive import derive
 from vime.rehearsal.on_device.hook import Drawn
 from vime.rehearsal.on_device.plain_update import load_plain, plain_update, score
 from vime.rehearsal.on_device.report import Report
-from vime.rehearsal.rehearse import features
 from vime.runtime.errors import JobError
 from vime.spec.lint import lint
 from vime.spec.loader import load

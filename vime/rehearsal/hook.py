@@ -25,6 +25,7 @@ EVAL_PROMPTS = 4
 # In the formats of the built-in rewards, and of multi_agent's selector.
 _ENDING = "\n</think>\nJudgment: 1\n\\boxed{{{0}}}\n#### {0}\nAnswer: {0}"
 _WRONG_ANSWER = "987654"
+_RIGHT_SHARE, _ANSWERED_SHARE = 0.4, 0.8
 _PROBE = {"max_new_tokens": RESPONSE_TOKENS, "temperature": 1.0, "top_p": 1.0}
 
 
@@ -54,15 +55,20 @@ async def _answer(args: HookArgs, sample: Sample, sampling: dict[str, Any] | Non
     lengths = {name: (sampling or {}).get(name) for name in ("max_new_tokens", "max_tokens")}
     capped = {name: min(length, RESPONSE_TOKENS) for name, length in lengths.items() if length}
     sample = await HookArgs.generate(args, sample, (sampling or {}) | capped, train=train)
-    if sample.response_length and (luck := _chance(sample)) < 0.8:
-        sample.response += _ENDING.format(str(sample.label)[-64:] if luck < 0.4 else _WRONG_ANSWER)
+    if sample.response_length and (luck := _chance(sample)) < _ANSWERED_SHARE:
+        sample.response += _ENDING.format(_right_answer(sample) if luck < _RIGHT_SHARE else _WRONG_ANSWER)
         sample.status = Sample.Status.COMPLETED
     return sample
 
 
 def score(args: HookArgs, sample: Sample) -> float:
     """Stands in for a reward that cannot be called here. Like a user's own, it takes any label."""
-    return float(sample.response.endswith(str(sample.label)[-64:]))
+    return float(sample.response.endswith(_right_answer(sample)))
+
+
+def _right_answer(sample: Sample) -> str:
+    """Only its end, since a label may be a whole worked solution."""
+    return str(sample.label)[-64:]
 
 
 def _chance(sample: Sample) -> float:
@@ -79,6 +85,7 @@ async def generate(args: HookArgs, sample: Sample, sampling_params: dict[str, An
     prompt = args.branch(sample)
     episode, rewards = await _scored_episode(args, sample, sampling_params, evaluation)
     for each, reward in zip(episode, rewards, strict=True):
+        # A little noise, or a group that scored alike would give no gradient.
         each.reward = reward + (0 if evaluation else _chance(each) / 100)
     probe = await HookArgs.generate(args, prompt, _PROBE, train=False)
     record = Record(

@@ -10,7 +10,8 @@ STEPS = 2  # and one more after the resume
 RESPONSE_TOKENS = 16
 # Moves a tiny model far enough in one step that an engine with the step before's weights stands out.
 LEARNING_RATE = 5e-3
-_MAX_TOKENS_PER_DEVICE, _MAX_RANKS_WITH_REPLICAS = 512, 8
+_MAX_TOKENS_PER_DEVICE = 512
+_MAX_RANKS_WITH_REPLICAS = 8
 _STALL_SECONDS = 600
 DEGREES = ("tensor", "pipeline", "context", "expert", "expert_tensor")
 

@@ -1,4 +1,4 @@
-"""The job's data, hooks and services where this machine has them, and stand-ins where it does not."""
+"""The job's data and hooks where this machine has them, and stand-ins where it does not."""
 
 import json
 import os
@@ -20,7 +20,7 @@ def use_data(mini: Miniature, calls_urls: bool) -> None:
     job = mini.job
     mini.changes["data.path"] = _files(mini, "data", job.data)
     if "data" not in mini.table.exercised:
-        mini.make_room_for_prompts(_PROMPT_TOKENS + len(mini.job.data.prompt_suffix.encode()))
+        mini.make_room_for_prompts(_PROMPT_TOKENS + len(job.data.prompt_suffix.encode()))
     mini.changes["reward"] = _reward(mini, "reward", job.reward, calls_urls)
     if job.eval:
         mini.changes["eval.data"] = {
@@ -106,36 +106,3 @@ def wrap_generation(mini: Miniature) -> None:
         "a random model writes noise, so most responses' text gets an ending with </think> and a right or a "
         "wrong answer; a little noise on each reward keeps groups from being flat"
     )
-
-
-def keep_to_this_machine(mini: Miniature) -> None:
-    """Nothing is written where the real job writes, or sent to where it reports."""
-    job = mini.job
-    trackers = {name: settings for name, settings in job.tracking if settings is not None}
-    offline = {
-        name: settings.model_dump(exclude={"path"}) | ({} if name == "tensorboard" else {"mode": "offline"})
-        for name, settings in trackers.items()
-        if find_spec("tensorboardX" if name == "tensorboard" else name)
-    }
-    env = {name: value for name, value in job.env.items() if not _is_elsewhere(name, value)}
-    secrets = [name for name in job.secrets if os.environ.get(name)]
-    mini.changes |= {
-        "output_root": str(mini.folder / "runs"),
-        "tracking": offline,
-        "env": env,
-        "secrets": secrets,
-    }
-    if offline:
-        mini.table.exercised["tracking"] = f"{', '.join(offline)}, offline"
-    left_out = [
-        *(f"tracking.{name} (not installed)" for name in trackers if name not in offline),
-        *(f"env.{name}" for name in job.env if name not in env),
-        *(f"the secret {name} (not set)" for name in job.secrets if name not in secrets),
-    ]
-    if left_out:
-        mini.table.unknown["site settings"] = f"{', '.join(left_out)}, which the rehearsal went without"
-
-
-def _is_elsewhere(name: str, value: str) -> bool:
-    is_absent_path = value.startswith("/") and not os.path.exists(value.partition(":")[0])
-    return is_absent_path or name.startswith(("WANDB_", "SWANLAB_")) or name == "TMPDIR"

@@ -22,10 +22,7 @@ class Table:
         }
         indent = 4 + max(len(topic) for rows in sections.values() for topic in rows)
         wrapper = textwrap.TextWrapper(
-            max(width, indent + 40),
-            subsequent_indent=" " * indent,
-            break_long_words=False,
-            break_on_hyphens=False,
+            max(width, indent + 40), subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
         )
         blocks = (
             "\n".join([title, *(wrapper.fill(f"  {topic}".ljust(indent) + text) for topic, text in rows.items())])

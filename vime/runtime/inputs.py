@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from vime.runtime.data.dataset import Dataset
 from vime.runtime.data.order import count_steps
+from vime.runtime.data.sources import eval_sources
 from vime.runtime.heartbeat import report_progress
 from vime.runtime.hooks import Hook
 from vime.runtime.rewards import reward_hook
@@ -30,21 +31,14 @@ class Inputs:
         sys.path[:0] = map(os.path.abspath, job.python_path)
         generate, reward = generate_hook(job), reward_hook(job.reward)
         tokenizer = load_tokenizer(job.model.path)
-        data, eval_data = load_data(job, tokenizer)
-        entries = job.eval.sets if job.eval else {}
-        eval_sets = {name: (eval_data[name], reward_hook(entry.reward)) for name, entry in entries.items()}
+        eval_sets = {  # first, since they are small
+            name: (Dataset(source.data, tokenizer, source.section, source.reward), reward_hook(source.reward))
+            for name, source in eval_sources(job).items()
+        }
+        data = Dataset(job.data, tokenizer, "data", job.reward)
         return cls(tokenizer, data, generate, reward, eval_sets, count_steps(job, len(data)))
 
     async def aclose(self) -> None:
         """Ends the rewards' processes and connections."""
         for reward in [self.reward, *(reward for _, reward in self.eval_sets.values())]:
             await reward.close()
-
-
-def load_data(job: Job, tokenizer: Any, first_rows: int | None = None) -> tuple[Dataset, dict[str, Dataset]]:
-    """The training data and the evaluation sets. `first_rows` makes it a quick check of each file's start."""
-    eval_data = {}
-    for name, entry in job.eval.sets.items() if job.eval else ():  # first, since they are small
-        settings = job.data.model_copy(update=entry.model_dump(exclude={"reward"}))
-        eval_data[name] = Dataset(settings, tokenizer, f"eval.data.{name}", entry.reward, first_rows)
-    return Dataset(job.data, tokenizer, "data", job.reward, first_rows), eval_data

@@ -32,12 +32,19 @@ _SHARED_SETTINGS = {"seed", "placement", "model", "data", "rollout", "train", "a
 log = logging.getLogger(__name__)
 
 
+def enabled_trackers(job: Job) -> dict[str, Any]:
+    """Their settings, by name."""
+    return {name: settings for name, settings in job.tracking if settings is not None}
+
+
+def is_tracker_installed(name: str) -> bool:
+    return importlib.util.find_spec(_PACKAGES[name]) is not None
+
+
 def require_trackers(job: Job) -> None:
     """Imports nothing, so it can be asked before anything is loaded."""
-    for name, settings in job.tracking:
-        if settings is None:
-            continue
-        if importlib.util.find_spec(_PACKAGES[name]) is None:
+    for name, settings in enabled_trackers(job).items():
+        if not is_tracker_installed(name):
             raise JobError(f"tracking.{name} needs {_PACKAGES[name]}; install vime[tracking]")
         if name in _KEYS and settings.mode == "online" and not os.environ.get(_KEYS[name]):
             raise JobError(
@@ -61,9 +68,7 @@ class Tracking:
         self.state: dict[str, Any] = {"id": secrets.token_hex(8), "sent": {}} | saved
         self.trackers: dict[str, _Tracker] = {}
         earlier = read_metrics(self.output.metrics)
-        for name, settings in job.tracking:
-            if settings is None:
-                continue
+        for name, settings in enabled_trackers(job).items():
             sent = self.state["sent"].get(name, {})
             # To another project or folder, everything is new.
             last_step = sent.get("step", -1) if sent.get("to") == settings.model_dump() else -1

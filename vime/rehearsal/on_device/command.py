@@ -44,7 +44,9 @@ def rehearse_on_device(job: Job, folder: Path, say: Say) -> str:
 
 def _require_packages(job: Job) -> None:
     if job.hardware.is_ascend and (problems := version_problems(job)):
-        inside = "run this command inside the job's image, {}, as docs/rehearsal.md shows"
-        raise JobError(f"{'; '.join(problems)}: {inside.format(job.container.image) if job.container else FIX}")
+        fix = FIX
+        if job.container:
+            fix = f"run this command inside the job's image, {job.container.image}, as docs/rehearsal.md shows"
+        raise JobError(f"{'; '.join(problems)}: {fix}")
     if missing := missing_runtime():
         raise JobError(f"this Python lacks {', '.join(missing)}; install vime[runtime]")

@@ -34,12 +34,7 @@ def compare(job: Job, drawn: list[Drawn], metrics: dict[str, Any], trained: Any)
         Check("engines' log-probabilities", before, LOG_PROBS, f"{len(samples)} samples"),
         Check("trainer's log-probabilities", metrics["logprob_gap"], LOG_PROBS, "logprob_gap"),
         *(Check(name, abs(metrics[name] - ours[name]), LOSS_TERMS, both(name)) for name in ("loss", "entropy", "kl")),
-        Check(
-            "gradient norm",
-            abs(metrics["grad_norm"] / ours["grad_norm"] - 1),
-            GRADIENT_NORM,
-            both("grad_norm"),
-        ),
+        Check("gradient norm", abs(metrics["grad_norm"] / ours["grad_norm"] - 1), GRADIENT_NORM, both("grad_norm")),
         *_compare_changes(job, start, model, _weights(trained)),
         Check("weight sync", after, LOG_PROBS, f"{stale:.2g} from the starting weights"),
     ]

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vime.rehearsal.isolation import keep_to_this_machine
 from vime.rehearsal.miniature import Miniature
 from vime.rehearsal.on_device.hook import FUNCTION
 from vime.rehearsal.shrink import shrink
-from vime.rehearsal.stand_ins import keep_to_this_machine
 from vime.rehearsal.tiny_model import use_tiny_model
 from vime.runtime.doctor.network import has_address
 from vime.runtime.errors import JobError
@@ -24,13 +24,7 @@ _SAMPLES_PER_PROMPT, _RESPONSE_TOKENS, _CONTEXT_TOKENS = 4, 32, 256
 _HEAD_DIM = 128  # as in the real models, so that an NPU picks the same kernels
 _WIDTH, _WIDTH_FOR_DISPATCH = 512, 1024  # an A3 sends no narrower token to another device's experts
 _CACHE_BLOCKS = 256  # or two layers would share the memory meant for dozens
-_REAL_MODELS_ENGINE_ARGS = {
-    "speculative_config",
-    "quantization",
-    "tokenizer",
-    "hf_overrides",
-    "hf_config_path",
-}
+_REAL_MODELS_ENGINE_ARGS = {"speculative_config", "quantization", "tokenizer", "hf_overrides", "hf_config_path"}
 # In the order in which they are given up, with the keys that go with each.
 _SPLITS: dict[str, dict[str, Any]] = {
     "context": {},

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from vime.rehearsal.exercised import features
 from vime.rehearsal.launch import Launch, Say
 from vime.rehearsal.miniature import Miniature
 from vime.rehearsal.on_device.compare import compare
@@ -10,7 +11,6 @@ from vime.rehearsal.on_device.derive import derive
 from vime.rehearsal.on_device.hook import read_drawn
 from vime.rehearsal.on_device.plain_update import load_plain
 from vime.rehearsal.on_device.report import Report
-from vime.rehearsal.rehearse import features
 from vime.rehearsal.table import Rows
 from vime.runtime.errors import JobError
 from vime.runtime.metrics import read_metrics

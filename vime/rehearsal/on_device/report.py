@@ -12,10 +12,8 @@ from typing import NamedTuple
 from vime import __version__
 from vime.rehearsal.table import Rows
 from vime.runtime.devices.ascend.versions import SUPPORTED
-from vime.runtime.doctor.base import Site
-from vime.runtime.doctor.devices import run_npu_smi
-from vime.runtime.doctor.npu_smi import read_chips, read_driver_version
-from vime.spec.job_file import JobFile
+from vime.runtime.doctor.npu_smi import UNKNOWN_FORMAT, read_chips, read_driver_version, run_npu_smi
+from vime.runtime.doctor.software import cann_version
 from vime.spec.models import Job
 
 _PACKAGES = (*(name for group in SUPPORTED.values() for name in group), "transformers", "ray")
@@ -83,11 +81,7 @@ class Report:
 
     def _secrets(self) -> Iterator[str]:
         yield from (os.environ.get(name, "") for name in self.job.secrets)
-        for name, value in (
-            *os.environ.items(),
-            *self.job.env.items(),
-            *self.job.rollout.engine_args.items(),
-        ):
+        for name, value in (*os.environ.items(), *self.job.env.items(), *self.job.rollout.engine_args.items()):
             if _SECRET_NAME.search(name) and len(str(value)) >= _SHORTEST_GUESSED_SECRET:
                 yield str(value)
 
@@ -99,20 +93,17 @@ def _section(title: str, rows: Rows) -> str:
 
 def _versions(job: Job) -> Rows:
     rows = {"vime": __version__, "Python": f"{platform.python_version()} on {platform.platform()}"}
-    files = Path(job.cluster.cann_path).glob("ascend-toolkit/latest/*-linux/ascend_toolkit_install.info")
-    cann = re.search(r"^version=(\S+)", "".join(map(Path.read_text, files)), re.MULTILINE)
-    rows["CANN"] = cann[1] if cann else f"not found under {job.cluster.cann_path}"
+    rows["CANN"] = cann_version(Path(job.cluster.cann_path)) or f"not found under {job.cluster.cann_path}"
     for name in _PACKAGES:
         rows[name] = next((found.version for found in metadata.distributions(name=name)), "not installed")
     return rows
 
 
 def _devices(job: Job) -> Rows:
-    compiled = JobFile.of(job)
-    text, failure = run_npu_smi(Site(compiled, compiled.layout.head))
+    text, failure = run_npu_smi(job)
     chips = {
         f"device {index}": f"{chip.name}, {chip.health}, {chip.used_mib:,} of {chip.total_mib:,} MiB in use"
         for index, chip in enumerate(read_chips(text))
     }
-    unread = {"devices": failure or "npu-smi's table has a format that vime does not know"}
+    unread = {"devices": failure or UNKNOWN_FORMAT}
     return {"driver": read_driver_version(text) or "not known"} | (chips or unread)

@@ -12,7 +12,6 @@ from vime.spec.findings import Severity
 from vime.spec.job_file import JobFile
 from vime.spec.layout import NodeLayout
 from vime.spec.models import Job
-from vime.spec.models.inputs import Data, Reward
 
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 
@@ -72,15 +71,6 @@ class Site:
     def engine_devices(self) -> set[int]:
         engines = (engine for engine in self.compiled.layout.engines if engine.node == self.node.name)
         return {device for engine in engines for device in engine.devices}
-
-    @property
-    def data_sets(self) -> Iterator[tuple[str, Data, Reward]]:
-        """The training data and each evaluation set: its section in the spec, its settings and its reward."""
-        job = self.job
-        yield "data", job.data, job.reward
-        for name, entry in job.eval.sets.items() if job.eval else ():
-            settings = job.data.model_copy(update=entry.model_dump(exclude={"reward"}))
-            yield f"eval.data.{name}", settings, entry.reward
 
 
 def listed(items: Sequence[object], most: int = 4) -> str:

@@ -1,17 +1,13 @@
 """The node's NPUs: present, of the right kind, healthy and free."""
 
-import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 from vime.runtime.doctor.base import Problems, Site, error, listed, warning
-from vime.runtime.doctor.npu_smi import Chip, read_chips, read_driver_version
+from vime.runtime.doctor.npu_smi import UNKNOWN_FORMAT, Chip, read_chips, read_driver_version, run_npu_smi
 from vime.runtime.doctor.software import release
 
 DEVICE_FOLDER = Path("/dev")
-NPU_SMI_SECONDS = 30
 FIRST_DRIVER_WITH_IPC = (25, 3)
 # An idle device shows up to 3.4 GiB in use. A container does not see other people's processes, only their memory.
 IDLE_MIB = 5 << 10
@@ -23,7 +19,7 @@ _GENERATIONS = {"a2": r"(Ascend)?910B\d.*", "a3": r"Ascend910(_9\d+)?"}
 def check_devices(site: Site) -> Problems:
     if not site.job.hardware.is_ascend:
         return
-    text, failure = run_npu_smi(site)
+    text, failure = run_npu_smi(site.job)
     chips = read_chips(text)
     num_present = len(chips) or len(list(DEVICE_FOLDER.glob("davinci[0-9]*")))
     if absent := [device for device in site.node.devices if device >= num_present]:
@@ -33,7 +29,7 @@ def check_devices(site: Site) -> Problems:
             "ids count the devices that are present, from 0: correct cluster.devices, or check the driver",
         )
     elif not chips:
-        cause = failure or "npu-smi's table has a format that vime does not know"
+        cause = failure or UNKNOWN_FORMAT
         yield warning(f"the devices' health and use are not checked: {cause}", "look at `npu-smi info`")
     used = sorted(site.training_devices | site.engine_devices)
     ours = {device: chips[device] for device in used if device < len(chips)}
@@ -46,25 +42,6 @@ def check_devices(site: Site) -> Problems:
             f"the driver is {driver}, and a colocated job shares weights in a way that needs 25.3.RC1",
             "update the driver, or set placement: decoupled",
         )
-
-
-def run_npu_smi(site: Site) -> tuple[str, str | None]:
-    """Its output, and what went wrong."""
-    named = site.job.container and site.job.container.npu_smi
-    folders = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/bin", "/usr/local/sbin"])
-    if not (program := (named and shutil.which(named)) or shutil.which("npu-smi", path=folders)):
-        return "", "npu-smi is not on PATH"
-    try:
-        result = subprocess.run(
-            [program, "info"], capture_output=True, text=True, errors="replace", timeout=NPU_SMI_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return "", f"npu-smi gave no answer in {NPU_SMI_SECONDS} s"
-    except OSError as failure:
-        return "", f"npu-smi does not start: {failure.strerror}"
-    if result.returncode:
-        return "", f"npu-smi failed: {' '.join((result.stdout + result.stderr).split()):.200}"
-    return result.stdout, None
 
 
 def _check_kind(site: Site, chips: list[Chip]) -> Problems:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from vime.runtime.data.sources import all_sources
 from vime.runtime.doctor.base import Problem, Problems, Site, error, warning
 from vime.runtime.doctor.model import local_folder
 from vime.runtime.doctor.software import missing_runtime
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 FIRST_ROWS = 256
 MAX_DROPPED_SHARE = 0.1
+_PROMPTS_FOR_FORMAT = 32
 
 
 def _reads_inputs(site: Site) -> bool:
@@ -36,7 +38,7 @@ def check_hooks(site: Site) -> Problems:
     sys.path[:0] = map(os.path.abspath, job.python_path)
     sys.dont_write_bytecode = True
     loaders = [(partial(generate_hook, job), ["args", "sample", "sampling_params"])]
-    loaders += [(partial(reward_hook, reward), ["args", "sample"]) for _, _, reward in site.data_sets]
+    loaders += [(partial(reward_hook, source.reward), ["args", "sample"]) for source in all_sources(job)]
     for load, arguments in loaders:
         try:
             hook = load()
@@ -77,7 +79,7 @@ def check_data(site: Site) -> Problems:
             yield Problem("error", str(refusal))
         else:
             yield from _check_template_arguments(job.data, tokenizer)
-    for section, data, reward in site.data_sets:
+    for section, data, reward in all_sources(job):
         try:
             if tokenizer is None:
                 _require_columns(section, data, reward)
@@ -143,7 +145,7 @@ def _check_format(section: str, rows: "Dataset", reward: Reward) -> Problems:
 
     if not (rule := built_in_rule(reward)):
         return
-    prompts = [rows[index].text for index in range(min(len(rows), 32))]
+    prompts = [rows[index].text for index in range(min(len(rows), _PROMPTS_FOR_FORMAT))]
     if 2 * sum(map(rule.is_asked_for, prompts)) < len(prompts):
         yield warning(
             f"{section}: {reward} looks for {rule.wants}, which the prompts do not ask for",

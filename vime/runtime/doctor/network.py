@@ -6,9 +6,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import getproxies_environment, proxy_bypass
 
+from vime.runtime.data.sources import all_sources
 from vime.runtime.doctor.base import Problems, Site, error, listed, warning
 from vime.runtime.supervisor.network import interfaces_by_address, is_port_free
 from vime.runtime.supervisor.plan import Plan
+from vime.spec.models.cluster import PORTS_PER_JOB
 from vime.spec.models.inputs import CustomReward
 
 KERNEL_SETTINGS = Path("/proc/sys/net/ipv4")
@@ -54,7 +56,7 @@ def check_ports(site: Site) -> Problems:
         base = site.job.cluster.ports.base
         yield warning(
             f"this host gives the ports {first}-{last} to outgoing connections, which may take the job's",
-            f"move cluster.ports.base, or set net.ipv4.ip_local_reserved_ports={base}-{base + 999}",
+            f"move cluster.ports.base, or set net.ipv4.ip_local_reserved_ports={base}-{base + PORTS_PER_JOB - 1}",
         )
 
 
@@ -63,7 +65,7 @@ def check_proxies(site: Site) -> Problems:
     proxies = getproxies_environment()
     exempt = {node.address for node in site.compiled.layout.nodes}
     targets = {f"http://{site.address}": "this node"} if site.address and not site.is_head else {}
-    for _, _, reward in site.data_sets if site.is_head else ():
+    for _, _, reward in all_sources(site.job) if site.is_head else ():
         if isinstance(reward, CustomReward) and reward.url:
             targets[reward.url] = "the reward service"
     for url, what in targets.items():

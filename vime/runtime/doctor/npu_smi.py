@@ -1,7 +1,15 @@
-"""Reads the tables of `npu-smi info`, which has no format for programs."""
+"""Runs `npu-smi info` and reads its tables, since it has no format for programs."""
 
+import os
 import re
+import shutil
+import subprocess
 from dataclasses import dataclass, field
+
+from vime.spec.models import Job
+
+NPU_SMI_SECONDS = 30
+UNKNOWN_FORMAT = "npu-smi's table has a format that vime does not know"
 
 
 @dataclass
@@ -25,6 +33,25 @@ _CHIP = re.compile(
 )
 _PROCESS = re.compile(r"^\| *(\d+) +(\d+) *\| *(\d+) *\|", re.MULTILINE)
 _ROW = re.compile(r"^\| *\d", re.MULTILINE)
+
+
+def run_npu_smi(job: Job) -> tuple[str, str | None]:
+    """Its output, and what went wrong."""
+    named = job.container and job.container.npu_smi
+    folders = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/bin", "/usr/local/sbin"])
+    if not (program := (named and shutil.which(named)) or shutil.which("npu-smi", path=folders)):
+        return "", "npu-smi is not on PATH"
+    try:
+        result = subprocess.run(
+            [program, "info"], capture_output=True, text=True, errors="replace", timeout=NPU_SMI_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return "", f"npu-smi gave no answer in {NPU_SMI_SECONDS} s"
+    except OSError as failure:
+        return "", f"npu-smi does not start: {failure.strerror}"
+    if result.returncode:
+        return "", f"npu-smi failed: {' '.join((result.stdout + result.stderr).split()):.200}"
+    return result.stdout, None
 
 
 def read_chips(text: str) -> list[Chip]:

@@ -20,6 +20,12 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")[:2]))
 
 
+def cann_version(root: Path) -> str | None:
+    files = root.glob("ascend-toolkit/latest/*-linux/ascend_toolkit_install.info")
+    found = re.search(r"^version=(\d+\.\d+\S*)", "".join(map(Path.read_text, files)), re.MULTILINE)
+    return found[1] if found else None
+
+
 def check_cann(site: Site) -> Problems:
     if not site.job.hardware.is_ascend or site.is_outside_container:
         return
@@ -28,14 +34,12 @@ def check_cann(site: Site) -> Problems:
         if not script.is_file():
             yield error(f"{script} is missing", "install CANN with NNAL, or set cluster.cann_path")
             return
-    files = root.glob("ascend-toolkit/latest/*-linux/ascend_toolkit_install.info")
-    found = re.search(r"^version=(\d+\.\d+\S*)", "".join(map(Path.read_text, files)), re.MULTILINE)
-    if not found:
+    if not (version := cann_version(root)):
         yield warning(f"CANN's version is not to be found under {root}", "make sure that it is 9.0")
-    elif site.job.is_colocated and release(found[1]) < FIRST_CANN_WITH_IPC:
-        yield error(f"CANN is {found[1]}, and a colocated job needs 8.3.RC1", "install CANN 9.0")
-    elif release(found[1]) != IMAGE_CANN:
-        yield warning(f"CANN is {found[1]}, and vLLM-Ascend is built for 9.0", "install CANN 9.0")
+    elif site.job.is_colocated and release(version) < FIRST_CANN_WITH_IPC:
+        yield error(f"CANN is {version}, and a colocated job needs 8.3.RC1", "install CANN 9.0")
+    elif release(version) != IMAGE_CANN:
+        yield warning(f"CANN is {version}, and vLLM-Ascend is built for 9.0", "install CANN 9.0")
 
 
 def missing_runtime() -> list[str]:
