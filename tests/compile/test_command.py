@@ -85,6 +85,14 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder():
     assert Path("outside").read_text() == "mine"
 
 
+@pytest.mark.parametrize("text", ["<<<<<<< ours", '{"sha256": [[1, 2]]}', r'{"sha256": {"a\u0000/b": "0"}}'])
+def test_a_damaged_manifest_is_written_again(text):
+    before = contents()
+    (JOB / folder_module.MANIFEST).write_text(text)
+    assert main(["compile", "job.yaml"]) == 0
+    assert contents() == before
+
+
 def test_a_write_that_fails_leaves_the_folder_whole(capsys):
     (JOB / "nodes/c").write_text("in the way")
     before = contents()

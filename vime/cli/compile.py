@@ -64,7 +64,8 @@ def _write(folders: list[Folder], force: bool) -> None:
             "move the change into the spec, then overwrite them with --force"
         )
     for folder in folders:
-        is_stale = bool(folder.drift())
-        if is_stale:
+        if folder.is_stale:
             folder.write()
-        print(f"{'wrote' if is_stale else 'unchanged'} {folder.path}")
+            print(f"wrote {folder.path}")
+        else:
+            print(f"unchanged {folder.path}")

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import stat
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -31,12 +32,19 @@ class Folder:
             if name != MANIFEST and content != self.wanted.get(name) and _hash(content) != self.recorded.get(name)
         ]
 
+    @property
+    def is_stale(self) -> bool:
+        return self.present != self.wanted or bool(self._unrunnable_scripts())
+
     def drift(self) -> str:
         """A diff from what is on disk to what should be. Empty if there is none."""
         changed = [n for n in sorted({*self.wanted, *self.present}) if self.present.get(n) != self.wanted.get(n)]
         diffs = [self._diff(name) for name in changed if name != MANIFEST or len(changed) == 1]
+        return "".join(diffs + [f"{path} is not executable\n" for path in self._unrunnable_scripts()])
+
+    def _unrunnable_scripts(self) -> list[Path]:
         scripts = [self.path / name for name in self.present if _is_script(name)]
-        return "".join(diffs + [f"{path} is not executable\n" for path in scripts if not path.stat().st_mode & 0o100])
+        return [path for path in scripts if not path.stat().st_mode & stat.S_IXUSR]
 
     def _diff(self, name: str) -> str:
         old, new = (
@@ -92,7 +100,7 @@ def _recorded_hashes(path: Path) -> dict[str, str]:
     """A manifest may have come through a bad merge, so it can name nothing outside its folder."""
     try:
         hashes = dict(json.loads((path / MANIFEST).read_bytes())["sha256"])
+        inside = path.resolve()
+        return {name: value for name, value in hashes.items() if (path / name).parent.resolve().is_relative_to(inside)}
     except (OSError, ValueError, KeyError, TypeError):
         return {}
-    inside = path.resolve()
-    return {name: value for name, value in hashes.items() if (path / name).parent.resolve().is_relative_to(inside)}
