@@ -1,18 +1,16 @@
 """The values in a node's docker.sh."""
 
 import posixpath
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from vime import __version__
 from vime.spec.job_file import JobFile
 from vime.spec.layout import NodeLayout
 from vime.spec.model_needs import ModelNeed
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import is_folder
-from vime.spec.upstream import ROW_SLICE
+from vime.spec.upstream import without_row_slice
 
 # Inside the container.
 JOB_FOLDER = "/opt/vime-job"
@@ -64,7 +62,7 @@ def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed])
     return {
         "container": container,
         "container_name": f"vime-{job.name}-{node.name}-{job.cluster.ports.base}",
-        "is_own_image": container.image == f"vime:{__version__}-{job.hardware.image_suffix}",
+        "is_own_image": container.image == job.hardware.own_image,
         "job_folder": JOB_FOLDER,
         "hub_cache": HUB_CACHE if is_hub_used and not hub_caches else None,
         "devices": _devices(node, container.privileged) if job.hardware.is_ascend else [],
@@ -79,7 +77,7 @@ def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed])
 
 def _driver_inputs(job: Job) -> list[str]:
     sets = [job.data, *(job.eval.sets.values() if job.eval else ())]
-    return [*(re.sub(ROW_SLICE, "", path) for entry in sets for path in as_tuple(entry.path)), *job.python_path]
+    return [*(without_row_slice(path) for entry in sets for path in as_tuple(entry.path)), *job.python_path]
 
 
 def _devices(node: NodeLayout, is_privileged: bool) -> list[str]:

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any
 
-from vime.spec.layout import node_sizes, samples_per_step
+from vime.spec.layout import node_sizes, updates_per_step
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.rules.settings import argument_name
@@ -214,12 +214,11 @@ def _numerics(job: Job) -> Flags:
 
 def _optimizer(job: Job) -> Flags:
     optimizer = job.train.optimizer
-    updates_per_step = samples_per_step(job) // job.train.samples_per_update
     return {
         "--optimizer": "adam",
         "--lr": optimizer.lr,
         "--lr-decay-style": optimizer.schedule,
-        "--lr-warmup-iters": optimizer.warmup_steps * updates_per_step or None,
+        "--lr-warmup-iters": optimizer.warmup_steps * updates_per_step(job) or None,
         "--weight-decay": optimizer.weight_decay,
         "--adam-beta1": optimizer.betas[0],
         "--adam-beta2": optimizer.betas[1],

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from vime import __version__
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.base import MAX_COUNT, Section
@@ -101,7 +100,7 @@ def _cluster(cluster: Cluster, hardware_devices: int) -> Cluster:
 def _container(job: Job) -> Container | bool:
     if job.container is False or (job.container is None and not job.hardware.is_ascend):
         return False
-    image = f"vime:{__version__}-{job.hardware.image_suffix}"
+    image = job.hardware.own_image
     if job.runtime == "upstream":
         image = IMAGES.get(job.hardware.image_suffix, image)
     return _fill(job.container or Container(), image=image, privileged=job.hardware.is_ascend)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from vime import __version__
+
 GIB = 1 << 30
 
 
@@ -16,6 +18,11 @@ class Hardware:
     @property
     def is_ascend(self) -> bool:
         return self.resource == "NPU"
+
+    @property
+    def own_image(self) -> str:
+        """The local tag that docker/build.sh makes."""
+        return f"vime:{__version__}-{self.image_suffix}"
 
 
 # The driver keeps about 3 GiB of a device for itself. A2 hosts with 16 devices exist (910B2C).

@@ -7,6 +7,8 @@ from vime.spec.models import Job
 from vime.spec.models.base import Section
 from vime.spec.models.cluster import PortRange, port_range
 
+PINNABLE_PORTS = ("ray", "dashboard", "hccl_host", "hccl_npu")
+
 
 class NodeLayout(Section):
     name: str
@@ -55,11 +57,12 @@ class PortLayout(Section):
     @classmethod
     def of(cls, job: Job) -> Self:
         ports = job.cluster.ports
-        pinned = {name: getattr(ports, name) for name in ("ray", "dashboard", "hccl_host", "hccl_npu")}
+        pinned = {name: getattr(ports, name) for name in PINNABLE_PORTS}
         ranges = {
             "engines": port_range(ports.base + 100, 64),
             "ray_workers": port_range(ports.base + 500, 500),
         }
+        # A single port's place in the block is its place among the fields above.
         in_order = {name: ports.base + offset for offset, name in enumerate(cls.model_fields)}
         return cls.model_construct(None, **(in_order | ranges | pinned))
 
@@ -96,9 +99,9 @@ class Layout(Section):
             trainer=tuple(trainer),
             engines=tuple(engines),
             ports=ports,
-            data_parallel=job.train.devices // devices_per_replica(job),
+            data_parallel=num_replicas(job),
             samples_per_step=samples_per_step(job),
-            updates_per_step=samples_per_step(job) // job.train.samples_per_update,
+            updates_per_step=updates_per_step(job),
         )
 
     @property
@@ -128,6 +131,10 @@ def devices_per_replica(job: Job) -> int:
     """Trainer devices that work on the same micro-batch."""
     parallel = job.train.parallel
     return parallel.tensor * parallel.pipeline * parallel.context
+
+
+def num_replicas(job: Job) -> int:
+    return job.train.devices // devices_per_replica(job)
 
 
 def node_sizes(job: Job) -> list[int]:
@@ -160,6 +167,10 @@ def longest_sample(job: Job) -> int:
 
 def samples_per_step(job: Job) -> int:
     return job.rollout.prompts_per_step * job.rollout.samples_per_prompt
+
+
+def updates_per_step(job: Job) -> int:
+    return samples_per_step(job) // job.train.samples_per_update
 
 
 def node_resource(name: str) -> str:

@@ -1,5 +1,6 @@
 """What is known of upstream vime's published images, and of the train.py in them."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.resources import files
@@ -12,8 +13,6 @@ SOURCE_FOLDER = "/root/vime"
 MULTI_AGENT = "examples.multi_agent.rollout_with_multi_agents.generate_with_multi_agents"
 MEMORY_MARGIN = 2 << 30  # bytes that a colocated trainer leaves free, as in the published jobs
 REWARDS = ("math", "deepscaler", "dapo")
-# A data file's name may end in the rows to take.
-ROW_SLICE = r"@\[-?\d*:-?\d*\]$"
 
 _FLAGS_OF_KEY = {
     "seed": "--seed --rollout-seed",
@@ -89,6 +88,11 @@ def known_flags() -> Mapping[str, bool]:
     """Whether each takes a value."""
     lines = files("vime.spec").joinpath("upstream_flags.txt").read_text(encoding="utf-8").splitlines()
     return {flag.rstrip("="): "=" in flag for line in lines if line.startswith("--") for flag in line.split()}
+
+
+def without_row_slice(path: str) -> str:
+    """For train.py, a data file's name may end in the rows to take, as in `rows.jsonl@[:100]`."""
+    return re.sub(r"@\[-?\d*:-?\d*\]$", "", path)
 
 
 def flags_among(words: tuple[str, ...]) -> Iterator[tuple[int, str]]:

@@ -129,7 +129,8 @@ Paths = Annotated[
 # Memory is always counted in powers of 1,024, as Docker does: g, GB and GiB are the same.
 Size = Annotated[int, BeforeValidator(_bytes), PlainSerializer(format_size), WithJsonSchema({"type": "string"})]
 Arguments = Annotated[dict[str, Any], BeforeValidator(lambda value: _guessed(value))]
-FunctionPath = Annotated[str, matching(r"[^\s./:]+(\.[^\s./:]+)+", "a dotted path, such as my_module.my_function")]
+DOTTED_PATH = r"[^\s./:]+(\.[^\s./:]+)+"
+FunctionPath = Annotated[str, matching(DOTTED_PATH, "a dotted path, such as my_module.my_function")]
 
 
 def as_tuple(paths: str | tuple[str, ...]) -> tuple[str, ...]:

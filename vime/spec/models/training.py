@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from vime.spec.models.base import (
     ANY_CASE,
+    DOTTED_PATH,
     Arguments,
     Count,
     Section,
@@ -15,6 +16,8 @@ from vime.spec.models.base import (
     matching,
     section,
 )
+
+GenerateHook = Annotated[str, matching(f"multi_agent|{DOTTED_PATH}", "multi_agent or my_module.my_function")]
 
 
 class Rollout(Section):
@@ -34,9 +37,9 @@ class Rollout(Section):
     memory_fraction: float = key(0.6, "The share of a device's memory that vLLM may use.", gt=0, le=1)
     expert_parallel: bool = key(False, "Give each of an engine's devices whole experts.")
     eager: bool = key(True, "Run vLLM without graphs, whose replay has failed after weight updates.")
-    generate: (
-        Annotated[str, matching(r"multi_agent|[^\s./:]+(\.[^\s./:]+)+", "multi_agent or my_module.my_function")] | None
-    ) = key(None, "How a sample is made: multi_agent, or a function's dotted path. Default: one call.")
+    generate: GenerateHook | None = key(
+        None, "How a sample is made: multi_agent, or a function's dotted path. Default: one call."
+    )
     generate_args: Arguments = key({}, "Settings for `generate`, which reads them from `args`.")
     engine_args: Arguments = key({}, "More arguments for the engine. One that vime derives is refused.")
 

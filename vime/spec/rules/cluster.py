@@ -5,13 +5,12 @@ import re
 from collections.abc import Iterator
 from itertools import combinations, pairwise
 
-from vime.spec.layout import PortLayout
+from vime.spec.layout import PINNABLE_PORTS, PortLayout
 from vime.spec.models import Job
 from vime.spec.models.cluster import PORTS_PER_JOB, port_range
 from vime.spec.rules.base import Problems, error, rule, warning
 
 _EPHEMERAL_PORTS = port_range(32768, 28232)
-_PINNABLE_PORTS = ("ray", "dashboard", "hccl_host", "hccl_npu")
 _DERIVED_SLURM_OPTIONS = {"nodes", "gres", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "wrap"}
 
 
@@ -120,7 +119,7 @@ def port_clash(job: Job) -> Problems:
     spans = {name: port_range(ports, 1) if isinstance(ports, int) else ports for name, ports in PortLayout.of(job)}
     for (name, one), (other_name, other) in combinations(spans.items(), 2):
         if one.first <= other.last and other.first <= one.last:
-            keys = [f"cluster.ports.{each}" for each in (name, other_name) if each in _PINNABLE_PORTS]
+            keys = [f"cluster.ports.{each}" for each in (name, other_name) if each in PINNABLE_PORTS]
             message = f"port {max(one.first, other.first)} is used for both {name} and {other_name}"
             block = port_range(job.cluster.ports.base, PORTS_PER_JOB)
             yield error(keys, message, f"pin ports apart from each other and outside {block}, or not at all")

@@ -9,7 +9,7 @@ from vime.spec.models import Job
 from vime.spec.models.inputs import CustomReward, is_folder
 from vime.spec.presets import Thinking, find_preset
 from vime.spec.rules.base import Problems, error, rule, warning
-from vime.spec.upstream import ROW_SLICE
+from vime.spec.upstream import without_row_slice
 
 MIN_THINKING_TOKENS = 8192
 
@@ -26,7 +26,7 @@ def _data_files(job: Job) -> Iterator[tuple[list[str], str]]:
             yield [key, key.replace(f"{name}.path", name, 1)], path
 
 
-def _models(job: Job) -> dict[str, str]:
+def models_by_key(job: Job) -> dict[str, str]:
     """Each once: weights default to the path, and the reference to the weights."""
     keys = {getattr(job.model, name): f"model.{name}" for name in ("reference", "weights", "path")}
     return {key: path for path, key in keys.items()}
@@ -34,7 +34,7 @@ def _models(job: Job) -> dict[str, str]:
 
 def _node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
     paths = {"output_root": job.output_root, **_each("python_path", job.python_path)}
-    paths |= {key: path for key, path in _models(job).items() if is_folder(path)}
+    paths |= {key: path for key, path in models_by_key(job).items() if is_folder(path)}
     if job.hardware.is_ascend:
         paths["cluster.cann_path"] = job.cluster.cann_path
     if job.runtime == "upstream":
@@ -138,7 +138,7 @@ def relative_path(job: Job) -> Problems:
         elif where and not posixpath.isabs(path):
             message = f"{keys[0]} is the relative path {path!r}, which means nothing {where}"
             yield error(keys, message, "give the path on the nodes, starting with /")
-    for key, path in _models(job).items():
+    for key, path in models_by_key(job).items():
         if not is_folder(path) and not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", path):
             message = f"{path!r} is neither a folder nor a hub id"
             yield error(key, message, "start a folder with / or ./; a hub id looks like Qwen/Qwen3-4B")
@@ -154,7 +154,7 @@ def data_format(job: Job) -> Problems:
     Passes: data.path=[/data/a.jsonl, /data/b.parquet]
     """
     for keys, path in _data_files(job):
-        name = re.sub(ROW_SLICE, "", path) if job.runtime == "upstream" else path
+        name = without_row_slice(path) if job.runtime == "upstream" else path
         if not name.lower().endswith((".jsonl", ".parquet")):
             yield error(keys, f"{path} does not end in .jsonl or .parquet", "name such a file, or a list of them")
 

@@ -69,8 +69,8 @@ def backend_setting(job: Job) -> Problems:
     """The chosen backend or hardware cannot honour a setting.
 
     The `transformers` engine runs on `cpu`, on one device, with no argument but `max_num_seqs`. `fsdp`
-    splits sequences and nothing else, and recomputes everything or nothing. `megatron` keeps its
-    parameters on the device.
+    splits sequences and nothing else, and recomputes everything or nothing. On `cpu`, `megatron`
+    offloads its optimizer only in bfloat16.
 
     Fails: train.backend=fsdp; train.parallel.tensor=4
     Passes: train.backend=fsdp; train.parallel.tensor=1

@@ -1,4 +1,4 @@
-"""Pages for the findings that come from reading a spec, before any rule runs."""
+"""The spec as a file: pages for what reading it can find, before any rule runs, and the rule on `lint.ignore`."""
 
 from vime.spec.findings import nearest
 from vime.spec.models import Job

@@ -1,20 +1,21 @@
 """What upstream's train.py cannot do. These rules hold only for `runtime: upstream`."""
 
-import re
+from collections.abc import Iterator
 from ipaddress import IPv4Address
 from itertools import islice
 
 from vime.spec.findings import nearest
-from vime.spec.layout import devices_per_replica, node_sizes
+from vime.spec.layout import node_sizes, num_replicas
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import Data, EvalSet, is_folder
 from vime.spec.rules.base import Problems, either, error, rule, warning
 from vime.spec.rules.batches import update_size
+from vime.spec.rules.inputs import models_by_key
 from vime.spec.rules.placement import too_few_devices
 from vime.spec.rules.settings import argument_name
 from vime.spec.rules.trainer import trainer_devices
-from vime.spec.upstream import REWARDS, ROW_SLICE, derived_flags, flags_among, known_flags
+from vime.spec.upstream import REWARDS, derived_flags, flags_among, known_flags, without_row_slice
 
 _OR_BUNDLED = "or use runtime: bundled"
 # train.py keeps these from vLLM.
@@ -35,56 +36,36 @@ def upstream_setting(job: Job) -> Problems:
     Passes: runtime=upstream; reward=math
     """
     if not job.hardware.is_ascend:
-        yield error(
-            ["cluster.hardware", "runtime"],
-            "upstream's images are for Ascend",
-            f"use a2 or a3, {_OR_BUNDLED}",
-        )
+        yield error(["cluster.hardware", "runtime"], "upstream's images are for Ascend", f"use a2 or a3, {_OR_BUNDLED}")
         return
-    model, train = job.model, job.train
-    refusals = {
-        "train.backend": (train.backend == "fsdp", "has no fsdp trainer", "use megatron"),
-        "train.backend_args": (
-            train.backend_args,
-            "has no backend_args",
-            "give Megatron's flags in upstream.args",
-        ),
-        "train.offload.parameters": (
-            train.offload.parameters,
-            "keeps the parameters on the device",
-            "remove it",
-        ),
-        "model.dtype": (model.dtype != "bfloat16", "trains in bfloat16", "remove model.dtype"),
-        "data.prompt_suffix": (
-            job.data.prompt_suffix,
-            "adds nothing to a prompt",
-            "put the text in the data",
-        ),
-        "rollout.generate_args": (
-            job.rollout.generate_args,
-            "has no generate_args",
-            "give --custom-config-path in upstream.args",
-        ),
-        "tracking.swanlab": (job.tracking.swanlab, "does not log to SwanLab", "use wandb or tensorboard"),
-        "reward": (
-            isinstance(job.reward, str) and job.reward not in REWARDS,
-            f"has no scorer {job.reward}",
-            f"use {either(REWARDS)}",
-        ),
-    }
-    for key, (is_refused, why, fix) in refusals.items():
-        if is_refused:
-            yield error(key, f"upstream's train.py {why}", f"{fix}, {_OR_BUNDLED}")
-    for path, name in {getattr(model, name): name for name in ("reference", "weights", "path")}.items():
-        if not is_folder(path):
-            yield error(
-                f"model.{name}",
-                "upstream's train.py loads folders, not hub ids",
-                f"download it, {_OR_BUNDLED}",
-            )
+    for key, why, fix in _missing_features(job):
+        yield error(key, f"upstream's train.py {why}", f"{fix}, {_OR_BUNDLED}")
     for written in job.rollout.engine_args:
         if argument_name(written).removeprefix("no_") in _WITHHELD_ENGINE_ARGS:
             yield error(f"rollout.engine_args.{written}", f"upstream's train.py decides {written}", "remove it")
+
+
+def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
+    """Each with its key, what train.py does instead, and the fix."""
+    if job.train.backend == "fsdp":
+        yield "train.backend", "has no fsdp trainer", "use megatron"
+    if job.train.backend_args:
+        yield "train.backend_args", "has no backend_args", "give Megatron's flags in upstream.args"
+    if job.train.offload.parameters:
+        yield "train.offload.parameters", "keeps the parameters on the device", "remove it"
+    if job.model.dtype != "bfloat16":
+        yield "model.dtype", "trains in bfloat16", "remove model.dtype"
+    if job.data.prompt_suffix:
+        yield "data.prompt_suffix", "adds nothing to a prompt", "put the text in the data"
+    if job.rollout.generate_args:
+        yield "rollout.generate_args", "has no generate_args", "give --custom-config-path in upstream.args"
+    if job.tracking.swanlab:
+        yield "tracking.swanlab", "does not log to SwanLab", "use wandb or tensorboard"
+    if isinstance(job.reward, str) and job.reward not in REWARDS:
+        yield "reward", f"has no scorer {job.reward}", f"use {either(REWARDS)}"
+    for key, path in models_by_key(job).items():
+        if not is_folder(path):
+            yield key, "loads folders, not hub ids", "download it"
 
 
 @rule("error", after=[upstream_setting], runtime="upstream")
@@ -104,12 +85,8 @@ def upstream_data(job: Job) -> Problems:
         paths = as_tuple(entry.path)
         if len(paths) > 1:
             yield error([f"{key}.path", key], "upstream's train.py reads one file", f"join them, {_OR_BUNDLED}")
-        elif not re.sub(ROW_SLICE, "", paths[0]).endswith((".jsonl", ".parquet")):
-            yield error(
-                [f"{key}.path", key],
-                "upstream's train.py knows endings in lower case only",
-                "rename the file",
-            )
+        elif not without_row_slice(paths[0]).endswith((".jsonl", ".parquet")):
+            yield error([f"{key}.path", key], "upstream's train.py knows endings in lower case only", "rename the file")
         for name in ("prompt_key", "label_key"):
             column = getattr(entry, name)
             if "." in column and (entry is job.data or column != getattr(job.data, name)):
@@ -158,11 +135,8 @@ def upstream_flag(job: Job) -> Problems:
         if len(flag.split()) > 1:
             yield error(key, f"{flag.split()[0]} and its value are one word", "list each word as an item")
         elif flag in derived:
-            yield error(
-                key,
-                f"vime derives {flag}",
-                f"remove it, and set {derived[flag]}" if derived[flag] else "remove it",
-            )
+            hint = f"remove it, and set {derived[flag]}" if derived[flag] else "remove it"
+            yield error(key, f"vime derives {flag}", hint)
         elif flag in known_flags():
             continue
         elif flag.startswith(("--vllm-", "--no-vllm-")):
@@ -204,7 +178,7 @@ def upstream_batch(job: Job) -> Problems:
     Fails: runtime=upstream; train.parallel.tensor=2; train.samples_per_update=1
     Passes: runtime=upstream; train.parallel.tensor=2; train.samples_per_update=2
     """
-    size, replicas = job.train.samples_per_update, job.train.devices // devices_per_replica(job)
+    size, replicas = job.train.samples_per_update, num_replicas(job)
     if size % replicas:
         message = f"an update of {size} samples cannot be shared among {replicas} data-parallel replicas"
         keys = ["train.samples_per_update", "rollout.prompts_per_step"]
