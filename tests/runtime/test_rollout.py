@@ -14,7 +14,7 @@ from tests.support.rollouts import ROWS, job_on, roll_out, samples_of, write_row
 from vime.runtime.checkpoints.manifest import Manifest
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.inputs import Inputs
-from vime.runtime.run import Run
+from vime.runtime.sampler import Sampler
 from vime.spec.job_file import JobFile
 
 pytestmark = pytest.mark.heavy
@@ -109,7 +109,6 @@ def test_each_evaluation_set_has_its_own_columns_and_reward(model, engines, tmp_
 
     async def evaluate():
         async with EnginePool(engines) as pool, aclosing(Inputs.load(job)) as inputs:
-            run = Run(JobFile.of(job), inputs, None, pool, None, Manifest(settings={}), asyncio.Event())
-            return await run.evaluate()
+            return await Sampler(job, inputs, pool, Manifest(settings={})).evaluate()
 
     assert asyncio.run(evaluate()) == {"eval/plain": 0, "eval/own": 1.5}

@@ -146,7 +146,7 @@ def test_a_colocated_engine_that_no_rank_would_serve_is_refused():
 def test_shared_memory_that_ends_early_is_refused(tmp_path):
     (tmp_path / "short").write_bytes(bytes(7))
     with pytest.raises(ValueError, match="ends before w does"):
-        list(shared_memory.receive(tmp_path / "short", ["w"], ["float32"], [[2]]))
+        shared_memory.receive(tmp_path / "short", names=["w"], dtype_names=["float32"], shapes=[[2]])
 
 
 def test_a_taken_port_is_named():

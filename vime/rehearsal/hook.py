@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from vime.rehearsal.shrink import RESPONSE_TOKENS
-from vime.runtime.episodes import current
-from vime.runtime.hook_args import HookArgs
 from vime.runtime.rollout import generate_hook
+from vime.runtime.rollout.episodes import current
+from vime.runtime.rollout.hook_args import HookArgs
 from vime.runtime.sample import Episode, Sample
 from vime.runtime.tokenizer import vocabulary_size
 from vime.spec.defaults import with_values

@@ -39,19 +39,16 @@ async def drive(compiled: JobFile, start: Manifest, attempt: str, stop: asyncio.
     job, output = compiled.job, Output.of(compiled.job)
     log.info(f"starting {job.rollout.backend} and {job.train.backend} with {job.model.path}")
     trainer, servers = TrainerGroup(compiled), EngineGroup(compiled)
+    checkpoint = output.checkpoint(start.step) if start.step else None
 
     async def start_trainer() -> None:
-        await trainer.start()
-        if start.step:
-            await trainer.call("load", output.checkpoint(start.step) / "trainer")
-
-    async def create_trainer() -> None:
         await trainer.create()
         if not job.is_colocated:
-            await start_trainer()
+            await trainer.start(checkpoint)
 
-    starting = asyncio.gather(servers.start(), create_trainer())
-    await asyncio.sleep(0.1)  # lets those calls go out, before the data keeps this thread busy
+    starting = asyncio.gather(servers.start(), start_trainer())
+    # Lets those calls go out. Users' hooks are imported on this thread, which the data then keeps busy.
+    await asyncio.sleep(0.1)
     inputs = Inputs.load(job)
     endpoints, _ = await starting
 
@@ -59,14 +56,14 @@ async def drive(compiled: JobFile, start: Manifest, attempt: str, stop: asyncio.
         async with aclosing(inputs), EnginePool(endpoints) as engines:
             if job.is_colocated:  # the engines have measured an empty device, and now make room
                 await engines.sleep()
-                await start_trainer()
-            await trainer.call("connect", endpoints)
+                await trainer.start(checkpoint)
+            await trainer.connect(endpoints)
             with Tracking(job, start.step) as tracking:
                 listeners = [tracking.record, FlatGroupsWatch(job).record]
                 with closing(Journal(output, attempt, start.step, inputs.num_steps, listeners)) as journal:
                     run = Run(compiled, inputs, trainer, engines, journal, start, stop)
                     await train(run)
-                    return run.step
+                    return run.trained.number
 
     num_steps = await _unless_an_engine_dies(learn(), servers)
     return Verdict("succeeded", f"{num_steps} steps are done; the model is in {output.model}")

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from vime.runtime.metrics import Metrics
 from vime.runtime.rewards import built_in_rule
-from vime.runtime.sample import Group, Sample
+from vime.runtime.sample import Group, Sample, samples_of
 from vime.spec.models import Job
 
 FLAT_STEPS = 3
@@ -29,7 +29,7 @@ class FlatGroupsWatch:
         self.num_flat += 1
         if self.num_flat == self.next_warning:
             self.next_warning *= 4
-            by_prompt = [[sample for episode in group for sample in episode] for group in groups]
+            by_prompt = list(map(samples_of, groups))
             shown = by_prompt[0][0]
             log.warning(
                 f"for {self.num_flat} steps, all samples of each prompt have scored alike, so the rewards "

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from vime.runtime.errors import JobError
 from vime.runtime.metrics import Metrics, append_metrics
 from vime.runtime.output import Output
-from vime.runtime.sample import Group
+from vime.runtime.sample import Group, samples_of
 from vime.runtime.supervisor import records
 
 PROMPTS_KEPT = 2
@@ -69,7 +69,7 @@ class Journal:
                 "logprob_gap {logprob_gap:.1e}  {step_seconds:.1f} s".format(num_steps=self.num_steps, **metrics)
             )
             self.bar.set_postfix_str(f"reward {metrics['reward']:.2f}", refresh=False)
-            self.bar.update()
+            self.bar.update(step - self.bar.n)
         if scores := [f"{name} {value:.3f}" for name, value in metrics.items() if name.startswith("eval/")]:
             log.info(f"step {step}  {'  '.join(scores)}")
         for listener in self.listeners:
@@ -79,7 +79,7 @@ class Journal:
         lines = [
             {"prompt": s.prompt, "response": s.response, "label": s.label, "reward": s.reward, "status": s.status.value}
             for group in groups[:PROMPTS_KEPT]
-            for s in [sample for episode in group for sample in episode][:SAMPLES_KEPT]
+            for s in samples_of(group)[:SAMPLES_KEPT]
         ]
         self.output.samples.mkdir(exist_ok=True)
         text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)

@@ -3,18 +3,17 @@
 import json
 import math
 import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from vime.runtime.errors import JobError
-from vime.runtime.sample import Group, Sample
+from vime.runtime.sample import Group, Sample, samples_of
 from vime.runtime.supervisor.records import write_whole
 
 Metrics = dict[str, Any]
+
+PHASES = ("rollout", "train", "sync", "save", "eval")  # of a step; each has its <phase>_seconds
 
 
 def mean_reward(groups: list[Group]) -> float:
@@ -23,7 +22,7 @@ def mean_reward(groups: list[Group]) -> float:
 
 
 def rollout_metrics(groups: list[Group]) -> Metrics:
-    by_prompt = [[sample for episode in group for sample in episode] for group in groups]
+    by_prompt = list(map(samples_of, groups))
     samples = [sample for group in by_prompt for sample in group]
     return {
         "reward": mean_reward(groups),
@@ -31,14 +30,6 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
         "response_tokens": fmean(sample.response_length for sample in samples),
         "truncated": fmean(sample.status is Sample.Status.TRUNCATED for sample in samples),
     }
-
-
-@contextmanager
-def timing(metrics: Metrics, phase: str) -> Iterator[None]:
-    start = time.monotonic()
-    yield
-    name = f"{phase}_seconds"
-    metrics[name] = round(metrics.get(name, 0) + time.monotonic() - start, 4)
 
 
 def append_metrics(path: Path, metrics: Metrics) -> None:

@@ -40,3 +40,7 @@ class Sample:
 # What one call of the generate hook returned, and all calls for one prompt.
 Episode = list[Sample]
 Group = list[Episode]
+
+
+def samples_of(group: Group) -> list[Sample]:
+    return [sample for episode in group for sample in episode]

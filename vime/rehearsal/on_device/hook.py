@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from vime.runtime.hook_args import HookArgs
+from vime.runtime.rollout.hook_args import HookArgs
 from vime.runtime.sample import Sample
 
 FUNCTION = f"{__name__}.generate"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vime.runtime.algorithm.batch import Floats, PromptGroup, Response
-from vime.runtime.sample import Episode, Group, Sample
+from vime.runtime.sample import Episode, Group, Sample, samples_of
 
 STD_EPSILON = 1e-6
 IDLE_RESPONSES_PER_WITNESS = 8
@@ -22,10 +22,15 @@ class Update:
             by_prompt.setdefault(tuple(sample.tokens[: sample.prompt_length]), []).append(response)
         return [PromptGroup(np.array(prompt, np.int64), responses) for prompt, responses in by_prompt.items()]
 
+    @property
+    def weight(self) -> float:
+        """1, less the share of the samples that are removed or wholly masked."""
+        return sum(float(response.weights.sum()) for response, _ in self.responses)
+
     def without_idle_responses(self) -> "Update":
         """For a loss of the policy term alone, to which a response with no advantage adds nothing.
 
-        A few stay, and take the others' weight, so that entropy and logprob_gap still speak for the whole step.
+        A few stay, and take the others' weight, so that the entropy still speaks for the whole step.
         """
         weighed = [pair for pair in self.responses if pair[0].weights.any()]
         idle = [pair for pair in weighed if pair[0].advantage == 0]
@@ -43,10 +48,6 @@ def advantages(rewards: list[float]) -> list[float]:
     return list(map(float, (values - values.mean()) / (values.std(ddof=1) + STD_EPSILON)))
 
 
-def rewards_of(group: Group) -> list[float]:
-    return [sample.reward or 0.0 for episode in group for sample in episode]
-
-
 def loss_mask(sample: Sample) -> Floats:
     if sample.remove_sample or sample.loss_mask is None:
         return np.full(sample.response_length, not sample.remove_sample, np.float32)
@@ -57,7 +58,7 @@ def plan_updates(groups: list[Group], samples_per_update: int, loss_average: str
     """An episode counts as one sample, however many samples it holds."""
     episodes: list[tuple[Episode, list[float]]] = []
     for group in groups:
-        values = iter(advantages(rewards_of(group)))
+        values = iter(advantages([sample.reward or 0.0 for sample in samples_of(group)]))
         episodes += [(episode, [next(values) for _ in episode]) for episode in group]
     starts = range(0, len(episodes), samples_per_update)
     return [_update(episodes[start : start + samples_per_update], loss_average) for start in starts]

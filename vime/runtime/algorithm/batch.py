@@ -16,10 +16,10 @@ class Response:
 
     tokens: Tokens
     advantage: float
-    weights: Floats  # each token's share of its update's loss: they sum to 1 over all ranks
+    weights: Floats  # each token's share of its update's loss, over all ranks
     old_log_probs: Floats | None = None  # None in a step's first update, whose own forward pass gives them
     reference_log_probs: Floats | None = None  # None without a KL term
-    sampled_log_probs: Floats | None = None  # the engine's; None unless its weights were a step behind
+    sampled_log_probs: Floats | None = None  # the engine's; None without train.overlap
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-LOGITS_PER_CHUNK = 1 << 25
+from vime.spec.memory import LOGITS_PER_CHUNK
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,17 @@ def token_log_probs(
     return log_probs, entropy
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, temperature: float, shard: VocabularyShard
-) -> Iterator[tuple[slice, Tensor]]:
-    size = max(LOGITS_PER_CHUNK // len(weight), 1)
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        logits = (hidden[rows] @ weight.T).float().div_(temperature)
-        if shard.num_tokens is not None:
-            logits[:, shard.num_tokens :] = -1e30  # finite, so that 0 x logit stays 0
-        yield rows, logits
+def _slices(length: int, other_length: int) -> Iterator[slice]:
+    """Of one axis of the logits, each making a chunk with the whole of the other."""
+    size = max(LOGITS_PER_CHUNK // max(other_length, 1), 1)
+    return (slice(start, min(start + size, length)) for start in range(0, length, size))
+
+
+def _logits(hidden: Tensor, weight: Tensor, words: slice, temperature: float, shard: VocabularyShard) -> Tensor:
+    logits = (hidden @ weight[words].T).float().div_(temperature)
+    if shard.num_tokens is not None:
+        logits[:, max(shard.num_tokens - words.start, 0) :] = -1e30  # finite, so that 0 x logit stays 0
+    return logits
 
 
 class _TokenLogProbs(torch.autograd.Function):
@@ -61,7 +62,8 @@ class _TokenLogProbs(torch.autograd.Function):
         is_local = (columns >= 0) & (columns < len(weight))
         columns = columns * is_local
         log_probs, entropy, log_total = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
-        for rows, logits in _chunks(hidden, weight, temperature, shard):
+        for rows in _slices(len(hidden), len(weight)):
+            logits = _logits(hidden[rows], weight, slice(0, None), temperature, shard)
             peak = shard.reduce(logits.amax(dim=1), dist.ReduceOp.MAX)
             logits -= peak.unsqueeze(1)
             chosen = (logits.gather(1, columns[rows]) * is_local[rows]).squeeze(1)
@@ -80,17 +82,16 @@ class _TokenLogProbs(torch.autograd.Function):
     def backward(ctx: Any, d_log_probs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, columns, is_local, entropy, log_total = ctx.saved_tensors
         d_chosen = (torch.zeros_like(entropy) if d_log_probs is None else d_log_probs).unsqueeze(1)
-        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        for rows, logits in _chunks(hidden, weight, ctx.temperature, ctx.shard):
-            log_p = logits.sub_(log_total[rows, None])
-            slope = d_chosen[rows]
+        d_hidden, d_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
+        # By slices of the vocabulary, so that each row of the large gradient is written once.
+        for words in _slices(len(weight), len(hidden)):
+            log_p = _logits(hidden, weight, words, ctx.temperature, ctx.shard).sub_(log_total[:, None])
+            slope = d_chosen
             if d_entropy is not None:
-                slope = (log_p + entropy[rows, None]).mul_(d_entropy[rows, None]).add_(slope)
-            d_logits = log_p.exp_().mul_(slope).neg_().scatter_add_(1, columns[rows], d_chosen[rows] * is_local[rows])
+                slope = (log_p + entropy[:, None]).mul_(d_entropy[:, None]).add_(slope)
+            is_here = is_local & (columns >= words.start) & (columns < words.stop)
+            d_logits = log_p.exp_().mul_(-slope).scatter_add_(1, (columns - words.start) * is_here, d_chosen * is_here)
             d_logits = d_logits.div_(ctx.temperature).to(weight.dtype)
-            d_hidden[rows] = d_logits @ weight
-            if weight.dtype == torch.float32:
-                d_weight.addmm_(d_logits.T, hidden[rows])  # in place: no second matrix of this size
-            else:
-                d_weight += d_logits.T @ hidden[rows]
-        return d_hidden, d_weight.to(weight.dtype), None, None, None
+            d_hidden += d_logits @ weight[words]
+            torch.mm(d_logits.T, hidden, out=d_weight[words])
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None

@@ -1,6 +1,7 @@
 """One step's training: the old log-probabilities, then each update in turn."""
 
 import math
+from itertools import chain
 from statistics import fmean
 from typing import Protocol
 
@@ -32,24 +33,27 @@ async def train_step(ranks: Ranks, compiled: JobFile, groups: list[Group], lr: f
     if job.train.overlap:
         _attach_sampled_log_probs(updates)
     packed = [Packer.of(compiled).pack(update.groups) for update in updates]
-    for index, shares in enumerate(packed):
-        if job.algorithm.kl_loss_coef:
-            for response, values in _assemble(shares, await ranks.log_probs(shares, reference=True)):
-                response.reference_log_probs = values
-        if index > 0:
-            for response, values in _assemble(shares, await ranks.log_probs(shares, reference=False)):
-                response.old_log_probs = values
+    if job.algorithm.kl_loss_coef:
+        for response, values in await _log_probs(ranks, packed, reference=True):
+            response.reference_log_probs = values
+    for response, values in await _log_probs(ranks, packed[1:], reference=False):
+        response.old_log_probs = values
 
     metrics = []
-    for index, shares in enumerate(packed):
+    for update, shares in zip(updates, packed, strict=True):
         results = await ranks.update(shares, lr)
-        metrics.append(sum_terms(result.terms for _, result in results) | {"grad_norm": results[0][1].grad_norm})
-        _require_finite(metrics[-1])
-        if index == 0:
+        metrics.append(_update_metrics(update, [result for _, result in results]))
+        if shares is packed[0]:  # the first update's own forward pass saw the old weights
             for response, values in _assemble(shares, [(replica, r.log_probs) for replica, r in results]):
                 response.old_log_probs = values
     means = {name: fmean(update[name] for update in metrics) for name in metrics[0]}
     return means | {"lr": lr, "logprob_gap": _logprob_gap(updates)}
+
+
+async def _log_probs(ranks: Ranks, packed: list[Shares], reference: bool) -> list[tuple[Response, Floats]]:
+    """Of several updates in one call, so that a pipeline fills once and offloaded weights travel once."""
+    shares = [list(chain.from_iterable(share)) for share in zip(*packed, strict=True)]
+    return _assemble(shares, await ranks.log_probs(shares, reference)) if packed else []
 
 
 def _attach_sampled_log_probs(updates: list[Update]) -> None:
@@ -73,12 +77,16 @@ def _assemble(shares: Shares, parts: list[tuple[int, list[Floats]]]) -> list[tup
     return assembled
 
 
-def _require_finite(metrics: dict[str, float]) -> None:
-    if not (math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])):
+def _update_metrics(update: Update, results: list[UpdateResult]) -> dict[str, float]:
+    terms, grad_norm = sum_terms(result.terms for result in results), results[0].grad_norm
+    loss, weight = terms.pop("loss"), update.weight
+    if not (math.isfinite(loss) and math.isfinite(grad_norm)):
         raise JobError(
-            f"the update is not finite (loss {metrics['loss']}, gradient norm {metrics['grad_norm']}), so its "
+            f"the update is not finite (loss {loss}, gradient norm {grad_norm}), so its "
             "weights were neither sent nor saved; check the starting weights, or lower train.optimizer.lr"
         )
+    # The other terms are means over the samples that were trained on.
+    return {"loss": loss, **{name: value / (weight or 1) for name, value in terms.items()}, "grad_norm": grad_norm}
 
 
 def _logprob_gap(updates: list[Update]) -> float:

@@ -34,7 +34,7 @@ class EnginePool:
 
     async def __aenter__(self) -> Self:
         # No time limit: a stall is the supervisor's to judge. The caller bounds the requests in flight.
-        # Idle connections are dropped before uvicorn's five seconds are up, or one could close under a request.
+        # Idle connections are dropped soon, before a server or a firewall closes one under a request.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         return self

@@ -11,7 +11,7 @@ import jinja2
 
 from vime import __version__
 from vime.runtime.checkpoints.settings import flattened
-from vime.runtime.metrics import Metrics
+from vime.runtime.metrics import PHASES, Metrics
 from vime.runtime.report import charts
 from vime.runtime.report.charts import Axis, Chart, figure
 from vime.runtime.report.results import Results, is_number
@@ -29,7 +29,6 @@ CURVES = {
     "clip_fraction": ("Clipped", "The share of tokens whose ratio was clipped."),
 }
 _LEFT_OUT_WHEN_ZERO = ("kl", "clip_fraction")
-PHASES = ("rollout", "train", "sync", "save", "eval")
 # Always listed. Other settings are listed where runs differ.
 _MAIN_SETTINGS = (
     *("model.path", "data.path", "reward", "cluster.hardware", "placement", "train.backend", "train.devices"),

@@ -4,7 +4,6 @@ import shutil
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
@@ -17,10 +16,10 @@ from vime.runtime.engines.endpoint import Endpoint
 from vime.runtime.errors import JobError
 from vime.runtime.heartbeat import growth_as_progress, report_progress
 from vime.runtime.model_files import model_folder
+from vime.runtime.rendezvous import collective_timeout, open_store
 from vime.runtime.trainers.base import Residency, Trainer
 from vime.runtime.trainers.model_export import write_model
 from vime.runtime.transports.completeness import whole_model
-from vime.runtime.transports.gloo import open_store
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
 
@@ -59,8 +58,7 @@ class TrainerRank:
         slot, num_ranks = layout.trainer[self.rank], len(layout.trainer)
         self.device = device_of(self.compiled, slot.node)
         self.device.activate(slot.device)
-        # Ranks may wait long for each other. Noticing a stall is the supervisor's job, and it says more.
-        timeout = timedelta(seconds=job.stall_timeout, hours=24)
+        timeout = collective_timeout(job)
         store = open_store(first_rank_address, layout.ports.trainer, self.rank, num_ranks, timeout)
         dist.init_process_group(
             self.device.collective, store=store, rank=self.rank, world_size=num_ranks, timeout=timeout

@@ -1,7 +1,7 @@
 """What every transport offers, and what they share."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -52,7 +52,13 @@ def describe(bucket: NamedTensors) -> dict[str, Any]:
     }
 
 
-def allocate(names: list[str], dtype_names: list[str], shapes: list[list[int]]) -> Iterator[tuple[str, Tensor]]:
-    """Empty tensors for what `describe` announced."""
+def allocate(
+    names: list[str], dtype_names: list[str], shapes: list[list[int]], into: Mapping[str, Tensor] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Tensors for what `describe` announced: those of `into` that fit, which saves a copy, or else new ones."""
     for name, dtype_name, shape in zip(names, dtype_names, shapes, strict=True):
-        yield name, torch.empty(shape, dtype=getattr(torch, dtype_name))
+        dtype, own = getattr(torch, dtype_name), (into or {}).get(name)
+        if own is not None and (own.dtype, list(own.shape)) == (dtype, shape) and own.is_contiguous():
+            yield name, own
+        else:
+            yield name, torch.empty(shape, dtype=dtype)

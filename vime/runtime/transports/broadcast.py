@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import ExitStack
 from itertools import accumulate
 
 from torch import Tensor
@@ -40,9 +41,11 @@ class Broadcast(ABC):
             self.open_group(address, port, world_size)
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        # The other ranks take part in gathering each tensor, and then drop it.
-        for bucket in buckets((item for item in tensors if self.is_sender), self.bucket_bytes):
-            body = {"update_info": describe(bucket) | {"packed": False}}
-            with calling(self.engines, "/update_weights", [body] * len(self.engines)):
+        with ExitStack() as loading:
+            # The other ranks take part in gathering each tensor, and then drop it.
+            for bucket in buckets((item for item in tensors if self.is_sender), self.bucket_bytes):
+                loading.close()  # the engines loaded the last bucket while this one was gathered
+                body = {"update_info": describe(bucket) | {"packed": False}}
+                loading.enter_context(calling(self.engines, "/update_weights", [body] * len(self.engines)))
                 self.broadcast(bucket)
-            bucket.clear()
+                bucket.clear()

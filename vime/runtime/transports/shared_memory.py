@@ -1,15 +1,16 @@
 """Colocated placement on a CPU: both ends of handing weights over through shared memory."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vime.runtime.engines.endpoint import Endpoint
 from vime.runtime.memory_file import memory_file
-from vime.runtime.transports.base import BUCKET_BYTES, allocate, buckets, describe
+from vime.runtime.transports.base import BUCKET_BYTES, NamedTensors, allocate, buckets, describe
 from vime.runtime.transports.colocation import ranks_by_engine
 from vime.spec.job_file import JobFile
 
@@ -39,15 +40,14 @@ class SharedMemoryHandles:
             bucket.clear()
 
 
-def receive(
-    handle: str, names: list[str], dtype_names: list[str], shapes: list[list[int]]
-) -> Iterator[tuple[str, Tensor]]:
-    """Copies, since vLLM may hold a tensor for longer than the sender does."""
+def receive(handle: str, **announced: Any) -> NamedTensors:
+    """Takes `allocate`'s arguments. It copies, since vLLM may hold a tensor for longer than the sender does."""
+    bucket = list(allocate(**announced))
     with open(handle, "rb") as memory:
-        for name, tensor in allocate(names, dtype_names, shapes):
+        for name, tensor in bucket:
             if memory.readinto(_bytes_of(tensor)) != tensor.nbytes:
                 raise ValueError(f"the shared memory ends before {name} does")
-            yield name, tensor
+    return bucket
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

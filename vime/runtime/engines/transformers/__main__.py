@@ -7,12 +7,14 @@ import torch
 from aiohttp import web
 
 from vime.runtime.engines.endpoint import SECRET_VARIABLE
+from vime.runtime.engines.transformers.attention import GROUPED_ATTENTION
 from vime.runtime.engines.transformers.server import Server
 from vime.runtime.hugging_face import load_model
 
 
 def serve(model: str, dtype: str, host: str, port: int, max_num_seqs: int = 256) -> None:
-    loaded = load_model(Path(model), getattr(torch, dtype), experts_implementation="eager")
+    kernels = {"attn_implementation": GROUPED_ATTENTION, "experts_implementation": "eager"}
+    loaded = load_model(Path(model), getattr(torch, dtype), **kernels)
     server = Server(loaded.requires_grad_(False), os.environ[SECRET_VARIABLE], max_num_seqs)
     web.run_app(server.application(), host=host, port=port, backlog=4096, handler_cancellation=True)
 

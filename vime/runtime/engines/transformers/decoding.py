@@ -70,7 +70,7 @@ def generate(model: Any, sequences: list[Sequence]) -> None:
         sequences, rows = [s for s, _ in going_on], [branches[branch] for _, branch in going_on]
         parents, cache = [parent for parent, _ in branches], output.past_key_values
         if parents != list(range(len(mask))):
-            cache.batch_select_indices(torch.tensor(parents))
+            cache.reorder_cache(torch.tensor(parents))
         mask = torch.nn.functional.pad(mask[parents], (0, 1), value=True)
         tokens = torch.tensor([[token] for _, token in branches])
 

@@ -148,19 +148,16 @@ class Server:
         return web.Response()
 
     def _receive(self, info: dict[str, Any]) -> None:
-        announced = (info["names"], info["dtype_names"], info["shapes"])
-        is_handle = "handle" in info
-        tensors = (
-            shared_memory.receive(info["handle"], *announced) if is_handle else gloo.receive(self.group, *announced)
-        )
-        unknown = []
-        for name, tensor in tensors:  # to the end, or the sender would wait for ever
-            if name in self.weights and self.weights[name].shape == tensor.shape:
+        announced = {field: info[field] for field in ("names", "dtype_names", "shapes")}
+        if "handle" in info:
+            bucket = shared_memory.receive(info["handle"], **announced, into=self.weights)
+        else:
+            bucket = gloo.receive(self.group, **announced, into=self.weights)
+        for name, tensor in bucket:
+            if name not in self.weights or self.weights[name].shape != tensor.shape:
+                raise ValueError(f"the model has no {name} of shape {list(tensor.shape)}")
+            if tensor is not self.weights[name]:
                 self.weights[name].copy_(tensor)
-            else:
-                unknown.append(f"{name} of shape {list(tensor.shape)}")
-        if unknown:
-            raise ValueError(f"the model has no {unknown[0]}")
 
     async def finish_update(self, request: web.Request) -> web.Response:
         missing, self.not_yet_updated = self.not_yet_updated, None

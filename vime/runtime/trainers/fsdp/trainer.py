@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ class FsdpTrainer:
     def log_probs(self, batches: list[MicroBatch], reference: bool) -> list[Floats]:
         model = self.reference if reference else self.policy
         assert model is not None
-        with self._weights_on_device():
+        with nullcontext() if reference else self._weights_on_device():
             results = [spread(model(pack)[0], pack.owned, batch) for batch, pack in self._packs(batches)]
             model.reshard()
         return results
@@ -110,11 +110,12 @@ class FsdpTrainer:
 
     def _gather(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
         num_ranks, shard = dist.get_world_size(), local(parameter)
+        if num_ranks == 1:
+            leaves_device = self.job.is_colocated or self.job.train.offload.parameters  # and its memory with it
+            return shard.to(self.device.torch_device, dtype, copy=leaves_device)
         rows = math.ceil(len(parameter) / num_ranks)
         padded = torch.empty(rows, *shard.shape[1:], dtype=dtype, device=self.device.torch_device)
         padded[: len(shard)] = shard
-        if num_ranks == 1:
-            return padded
         whole = padded.new_empty(rows * num_ranks, *shard.shape[1:])
         dist.all_gather(list(whole.chunk(num_ranks)), padded)
         return whole[: len(parameter)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from vime.runtime.algorithm.loss import LossInputs, grpo_loss
 from vime.runtime.devices import Device
 from vime.runtime.heartbeat import report_progress
 from vime.runtime.model_files import model_folder
+from vime.runtime.rendezvous import collective_timeout
 from vime.runtime.trainers.base import Residency
 from vime.runtime.trainers.megatron import checkpoint
 from vime.runtime.trainers.megatron.blocks import Block, rows_of
@@ -35,8 +37,7 @@ class MegatronTrainer:
             self.provider.initialize_model_parallel(
                 seed=job.seed,
                 create_gloo_process_groups=False,
-                # As for the default group: noticing a stall is the supervisor's job.
-                distributed_timeout_minutes=job.stall_timeout // 60 + 24 * 60,
+                distributed_timeout_minutes=collective_timeout(job) // timedelta(minutes=1),
             )
         self.replica: int = parallel_state.get_data_parallel_rank()
         self.stashed_weights, self.stashed_reference, self.stashed_optimizer = Stash(), Stash(), Stash()

@@ -18,6 +18,10 @@ class Bucket:
     dtype_names: list[str]
     shapes: list[list[int]]
 
+    @property
+    def announced(self) -> dict[str, Any]:
+        return {"names": self.names, "dtype_names": self.dtype_names, "shapes": self.shapes}
+
 
 class Receiver(WeightTransferEngine):
     def shutdown(self) -> None:
@@ -49,7 +53,7 @@ class GlooReceiver(Receiver):
     def receive_weights(self, update: Update, load_weights: LoadWeights) -> None:
         if update.packed:
             raise ValueError("the gloo backend does not take packed tensors")
-        load_weights(list(gloo.receive(self.group, update.names, update.dtype_names, update.shapes)))
+        load_weights(gloo.receive(self.group, **update.announced))
 
 
 class SharedMemoryReceiver(Receiver):
@@ -67,5 +71,4 @@ class SharedMemoryReceiver(Receiver):
         """Each update brings its own handle."""
 
     def receive_weights(self, update: Update, load_weights: LoadWeights) -> None:
-        tensors = shared_memory.receive(update.handle, update.names, update.dtype_names, update.shapes)
-        load_weights(list(tensors))
+        load_weights(shared_memory.receive(update.handle, **update.announced))

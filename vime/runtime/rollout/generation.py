@@ -7,8 +7,8 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from vime.runtime.data.chat import ChatFormat
 from vime.runtime.engines.pool import Completion, EnginePool
-from vime.runtime.episodes import Context, current
 from vime.runtime.hooks import Hook, token_problem
+from vime.runtime.rollout.episodes import Context, current
 from vime.runtime.sample import Sample
 from vime.runtime.tokenizer import stop_tokens, vocabulary_size
 from vime.spec.models import Job

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from vime.runtime.errors import JobError
-from vime.runtime.hook_args import HookArgs
+from vime.runtime.rollout.hook_args import HookArgs
 from vime.runtime.sample import Sample
 from vime.spec.models import Job
 

@@ -35,8 +35,16 @@ class Progress:
     """A report writes a file, so a burst of events makes only one."""
 
     def __init__(self) -> None:
-        self.under_way: OrderedDict[int, Context] = OrderedDict()
+        self._under_way: OrderedDict[int, Context] = OrderedDict()
         self._report: asyncio.TimerHandle | None = None
+
+    @contextmanager
+    def watching(self, context: "Context") -> Iterator[None]:
+        self._under_way[id(context)] = context
+        try:
+            yield
+        finally:
+            del self._under_way[id(context)]
 
     def note(self) -> None:
         if self._report is None:
@@ -47,7 +55,7 @@ class Progress:
         if self._report:
             self._report.cancel()
         self._report = None
-        report_progress(next((context.activity for context in self.under_way.values()), "the driver"))
+        report_progress(next((context.activity for context in self._under_way.values()), "the driver"))
 
 
 @dataclass

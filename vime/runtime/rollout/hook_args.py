@@ -4,9 +4,9 @@ import asyncio
 import copy
 from typing import Any, Self
 
-from vime.runtime.episodes import current
 from vime.runtime.errors import JobError
-from vime.runtime.generation import Generator
+from vime.runtime.rollout.episodes import current
+from vime.runtime.rollout.generation import Generator
 from vime.runtime.sample import Messages, Sample
 from vime.spec.models import Job
 from vime.spec.models.inputs import CustomReward

@@ -6,16 +6,17 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from vime.runtime import multi_agent
 from vime.runtime.data.dataset import Prompt
 from vime.runtime.engines.pool import EnginePool
-from vime.runtime.episodes import Context, Progress, current
-from vime.runtime.episodes import Task as Task
-from vime.runtime.generation import Generator, default_sampling
-from vime.runtime.hook_args import HookArgs, require_free_names, score
 from vime.runtime.hooks import Hook
+from vime.runtime.rollout import multi_agent
+from vime.runtime.rollout.episodes import Context, Progress, Task, current
+from vime.runtime.rollout.generation import Generator, default_sampling
+from vime.runtime.rollout.hook_args import HookArgs, require_free_names, score
 from vime.runtime.sample import Episode, Group, Sample
 from vime.spec.models import Job
+
+__all__ = ["Rollout", "Task", "generate_hook"]
 
 SAMPLES_IN_FLIGHT_PER_ENGINE = 512
 
@@ -25,6 +26,7 @@ class Rollout:
         self.job, self.generate, self.generator = job, generate, Generator(job, tokenizer, engines)
         self.args, self.progress = HookArgs(job, self.generator), Progress()
         self.max_in_flight = SAMPLES_IN_FLIGHT_PER_ENGINE * len(engines.endpoints)
+        self._slots = asyncio.Semaphore(self.max_in_flight)  # over all passes that run at once
         self.tells_evaluation = "evaluation" in inspect.signature(generate.function).parameters
 
     async def sample(self, task: Task, prompts: Sequence[Prompt]) -> list[Group]:
@@ -34,12 +36,10 @@ class Rollout:
 
         async def work() -> None:
             for index in to_do:
-                current.set(context := self._context(task, prompts[index // size], index))
-                self.progress.under_way[id(context)] = context
-                try:
-                    episodes[index] = await self._episode(context, index)
-                finally:
-                    del self.progress.under_way[id(context)]
+                async with self._slots:
+                    current.set(context := self._context(task, prompts[index // size], index))
+                    with self.progress.watching(context):
+                        episodes[index] = await self._episode(context, index)
 
         try:
             async with asyncio.TaskGroup() as workers:
