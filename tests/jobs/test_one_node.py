@@ -163,7 +163,8 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_leaves_nothing(workspace):
     assert script.wait(30) == 1
     reader.join(30)
     assert b"grad_norm" not in screen
-    assert screen.endswith(b"tiny stopped: local got SIGINT\r\n")
+    ending = rb"tiny stopped: local was interrupted \(Ctrl-C or SIGINT\); steps? [-\d]+ \w+ lost, and [^\n]*\r\n\Z"
+    assert re.search(ending, screen)
     assert job.status["state"] == "stopped"
     assert job.processes() == []
 

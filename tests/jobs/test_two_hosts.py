@@ -299,5 +299,5 @@ def test_a_stop_on_a_worker_saves_and_ends_both(cluster):
     two = cluster()
     two.run_until(3)
     two.job.start(node="b", script="stop.sh", wrapper=two.hosts.wrapper("b")).assert_succeeds()
-    two.assert_both_say(AT_ONCE, "b got SIGTERM; step 3 is saved")
+    two.assert_both_say(AT_ONCE, r"b was asked to stop \(stop.sh or SIGTERM\); step 3 is saved")
     two.assert_checkpoint_is_whole(3)

@@ -3,13 +3,16 @@
 import json
 import socket
 import sys
+import time
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.ranks import free_port
 from tests.support.specs import make_job_file
-from vime.runtime.supervisor import link, records
+from vime.runtime.supervisor import command, head, link, records
 from vime.runtime.supervisor.network import free_port_block
 from vime.runtime.supervisor.node import Node
 from vime.runtime.supervisor.plan import Plan
@@ -82,3 +85,62 @@ def test_what_doctor_lets_pass_is_not_refused_again(node):
     """Or VIME_DOCTOR_IGNORE could not get a job past those checks."""
     with socket.create_server(("127.0.0.1", node.plan.ports["ray"])):
         node.check([sys.executable, "-c", ""], lambda: None)
+
+
+@pytest.fixture
+def leader(node, tmp_path, monkeypatch):
+    """A head without Ray, whose driver is a few lines of bash."""
+    node.plan.job["output_root"] = str(tmp_path / "my runs")
+    node.log = node.plan.output / "logs/local.log"
+    node.stop_request = SimpleNamespace(reason=None, is_urgent=False)
+    for name in ("check", "start_ray"):
+        monkeypatch.setattr(node, name, lambda *_: None)
+
+    def with_driver(script):
+        steps = replace(command._bundled_steps(node), prepare=["true"], driver=["bash", "-c", script])
+        return head.Head(node, steps, [])
+
+    return with_driver
+
+
+@pytest.mark.parametrize(("saving", "reason"), [(0.1, "asked; saved"), (2, "asked; nothing was saved, as the job")])
+def test_the_time_to_save_counts_from_the_stop(leader, node, monkeypatch, saving, reason):
+    """The driver has been silent for longer than that already."""
+    monkeypatch.setattr(head, "GRACE_SECONDS", 0.8)
+    verdict = json.dumps(Verdict("stopped", "saved").as_dict())
+    leading = leader(
+        f"trap 'is_asked=1' TERM; until ((is_asked)); do sleep 0.02; done; sleep {saving}; "
+        f"echo '{verdict}' >{node.scratch}/verdict.json"
+    )
+    due = time.monotonic() + 1.5
+    monkeypatch.setattr(leading.roster, "stop_request", lambda: "asked" if time.monotonic() > due else None)
+    ending = leading.run()
+    assert ending.reason.startswith(reason)
+    assert ("no checkpoint" in ending.reason) == (saving == 2)
+
+
+@pytest.mark.parametrize(
+    ("saved", "done", "told"),
+    [
+        ([90, 150], 153, "steps 151-153 are lost, and the next start resumes from step 150"),
+        ([150], 151, "step 151 is lost, and the next start resumes from step 150"),
+        ([150], 150, "the next start resumes from step 150"),
+        ([], 3, "steps 1-3 are lost, and there is no checkpoint to resume from"),
+    ],
+)
+def test_a_stop_at_once_says_what_is_lost(leader, node, saved, done, told):
+    leading, output = leader("true"), node.plan.output
+    for name in [*(f"step-{step}" for step in saved), ".step-153.partial"]:
+        (output / "checkpoints" / name).mkdir(parents=True)
+    records.update_status(output, step=done)
+    node.start_ray = lambda watch: vars(node.stop_request).update(reason="interrupted", is_urgent=True) or watch()
+    assert leading.run().reason == f"interrupted; {told}"
+    assert records.read_json(output / records.STATUS)["reason"] == f"interrupted; {told}"
+
+
+def test_a_detached_start_names_its_output_and_a_command_that_works(leader, node, capsys):
+    node._let_go = lambda: None
+    leader("true").run()
+    said = capsys.readouterr().err
+    assert f"results go to {node.plan.output}\n" in said
+    assert f"`vime status '{node.plan.output}'`" in said

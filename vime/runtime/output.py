@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from vime.runtime.supervisor.plan import JOB_FILE
-from vime.runtime.supervisor.records import LAUNCH
+from vime.runtime.supervisor.records import CHECKPOINTS, LAUNCH
 from vime.spec.models import Job
 
 
@@ -23,7 +23,7 @@ class Output:
 
     @property
     def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
+        return self.root / CHECKPOINTS
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"

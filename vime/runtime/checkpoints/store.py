@@ -1,12 +1,11 @@
 """The checkpoints and the final model on disk. Each is written under another name, and appears by a rename."""
 
-import re
 import shutil
 from pathlib import Path
 
 from vime.runtime.checkpoints.manifest import MANIFEST, Manifest
 from vime.runtime.output import Output
-from vime.runtime.supervisor.earlier import unused_path
+from vime.runtime.supervisor.earlier import checkpoints_by_step, unused_path
 from vime.runtime.supervisor.records import read_json
 
 _PARTIAL = ".partial"
@@ -14,8 +13,7 @@ _PARTIAL = ".partial"
 
 def saved_checkpoints(output: Output) -> list[Path]:
     """Newest first."""
-    folders = [path for path in output.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(folders, key=lambda folder: -int(folder.name.removeprefix("step-")))
+    return list(checkpoints_by_step(output.root).values())
 
 
 def begin(final: Path) -> Path:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import control
+from .earlier import checkpoints_by_step
 from .head import Head, Steps
 from .network import interface_of
 from .node import Node
@@ -38,11 +39,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     actions.add_parser("interface").add_argument("address")
 
 
-def _bundled_steps(_: Node) -> Steps:
+def _bundled_steps(node: Node) -> Steps:
     python = (sys.executable, "-P", "-m")
     return Steps(
         prepare=(*python, "vime.runtime.prepare"),
         driver=(*python, "vime.runtime.driver"),
+        saved_step=lambda: max(checkpoints_by_step(node.plan.output), default=0),
         doctor=(*python, "vime", "doctor"),
     )
 

@@ -16,6 +16,12 @@ from .verdict import failure
 # After SIGTERM, the driver may finish its update and save it, unless it makes no progress for this long.
 GRACE_SECONDS = 120
 
+_CAUSES: dict[int, str] = {
+    signal.SIGTERM: "was asked to stop (stop.sh or SIGTERM)",
+    signal.SIGINT: "was interrupted (Ctrl-C or SIGINT)",
+    signal.SIGHUP: "lost its terminal (SIGHUP)",
+}
+
 
 class StopRequest:
     """SIGTERM asks to save and stop. Ctrl-C, a closed terminal or a second signal asks to stop now."""
@@ -24,13 +30,13 @@ class StopRequest:
         self.node = node
         self.reason: str | None = None
         self.is_urgent = False
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in _CAUSES:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self.is_urgent = self.reason is not None or number != signal.SIGTERM
-        self.reason = self.reason or f"{self.node} got {signal.Signals(number).name}"
+        self.reason = self.reason or f"{self.node} {_CAUSES[number]}"
 
 
 def _socket_name(plan: Plan) -> str:

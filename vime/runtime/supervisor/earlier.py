@@ -3,13 +3,14 @@
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Collection
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .records import LAUNCH, LOCK
+from .records import CHECKPOINTS, LAUNCH, LOCK
 
 _ASIDE = "previous"
 _FILE_SYSTEMS_OWN = "lost+found"  # at the top of a disk, and only root may move it
@@ -31,6 +32,12 @@ def unused_path(path: Path) -> Path:
 def contents(folder: Path) -> list[Path]:
     """Empty for a folder that is not there, and for a new disk."""
     return [path for path in folder.glob("*") if path.name != _FILE_SYSTEMS_OWN]
+
+
+def checkpoints_by_step(output: Path) -> dict[int, Path]:
+    """Those of the bundled runtime, newest first."""
+    folders = [path for path in (output / CHECKPOINTS).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return dict(sorted(((int(folder.name.removeprefix("step-")), folder) for folder in folders), reverse=True))
 
 
 def move_aside(output: Path, staying: Collection[str] = ()) -> None:

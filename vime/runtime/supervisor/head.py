@@ -6,7 +6,7 @@ import secrets
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from . import link, records
@@ -23,6 +23,7 @@ class Steps:
 
     prepare: Sequence[str]
     driver: Sequence[str]
+    saved_step: Callable[[], int]  # the newest checkpoint's, or 0
     doctor: Sequence[str] | None = None
 
 
@@ -34,6 +35,8 @@ class Head:
         self.lock: int | None = None
         self.driver: subprocess.Popen[bytes] | None = None
         self.stop_reason: str | None = None  # set once the driver has been asked to save and stop
+        self.stopped_at = 0.0
+        self.has_driver_stopped = False  # in good order, so that its verdict says what is saved
 
     def run(self) -> Verdict:
         try:
@@ -59,6 +62,7 @@ class Head:
         records.claim(output, self.attempt)
         self.node.log.parent.mkdir(exist_ok=True)
         self.node.logs = [self.node.log, output / "logs" / "job.log"]
+        self.node.say(f"results go to {output}")
         number = 1
         while True:
             records.update_status(output, state="starting", reason=None, head=self.plan.node)
@@ -67,11 +71,21 @@ class Head:
                 self.node.logs = []
                 return failure(f"{output} is out of reach, or a later start has taken it over; {verdict.reason}")
             self.node.clear(verdict)
+            if verdict.state == "stopped" and not self.has_driver_stopped:
+                return Verdict("stopped", f"{verdict.reason}; {self._what_is_kept()}")
             if not verdict.is_crash or number > num_restarts or self.stop_reason:
                 return verdict
             self.node.say(f"{verdict.reason}\nrestart {number} of {num_restarts}")
             number += 1
             self._prepare([*self.flags, "--restart"])
+
+    def _what_is_kept(self) -> str:
+        saved, done = self.steps.saved_step(), records.read_json(self.plan.output / records.STATUS).get("step", 0)
+        kept = f"the next start resumes from step {saved}" if saved else "there is no checkpoint to resume from"
+        if done <= saved:
+            return kept
+        lost = f"step {done} is" if done == saved + 1 else f"steps {saved + 1}-{done} are"
+        return f"{lost} lost, and {kept}"
 
     def _prepare(self, flags: Sequence[str]) -> None:
         code, said = self.node.run([*self.steps.prepare, str(self.node.job_file), *flags], self._watch_for_stop)
@@ -121,7 +135,7 @@ class Head:
         def watch_progress() -> None:
             self._watch()
             idle = stall.idle_seconds({self.plan.node: self.node.progress()} | self.roster.progress())
-            if self.stop_reason and idle > GRACE_SECONDS:
+            if self.stop_reason and min(idle, time.monotonic() - self.stopped_at) > GRACE_SECONDS:
                 raise Verdict("stopped", f"{self.stop_reason}; nothing was saved, as the job hangs in {stall.last}")
             if idle > (timeout := self.plan.job["stall_timeout"]):
                 raise crash(f"no progress within stall_timeout ({timeout} s); the job hangs in {stall.last}")
@@ -130,6 +144,7 @@ class Head:
         ending = f"the driver on {self.plan.node} {describe_exit(driver.returncode)}"
         verdict = records.take_verdict(self.node.job_file) or crash(ending)
         if self.stop_reason and verdict.state != "succeeded":
+            self.has_driver_stopped = verdict.state == "stopped"
             return Verdict("stopped", f"{self.stop_reason}; {verdict.reason}")
         if verdict.is_crash:
             # The driver sees only that an actor is gone. A node's own report says why.
@@ -149,7 +164,7 @@ class Head:
         if self.node.stop_request.is_urgent or self.driver is None:
             raise Verdict("stopped", reason)
         if self.stop_reason is None:
-            self.stop_reason = reason
+            self.stop_reason, self.stopped_at = reason, time.monotonic()
             self.node.say(f"{reason}; saving and stopping. A second signal stops at once")
             self.driver.send_signal(signal.SIGTERM)
 

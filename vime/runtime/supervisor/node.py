@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import site
@@ -62,7 +63,8 @@ class Node:
 
     def let_go_of_terminal(self) -> None:
         if self._let_go:
-            self.say(f"going on in the background; follow it with `vime status`, or in {self.log.parent}")
+            status = shlex.join(["vime", "status", str(self.plan.output)])
+            self.say(f"going on in the background; follow it with `{status}`, or in {self.log.parent}")
             self._let_go()
             self._let_go = None
 

@@ -12,6 +12,7 @@ from .verdict import Verdict, failure
 LOCK = ".lock"
 OWNER = ".attempt"
 STATUS = "status.json"
+CHECKPOINTS = "checkpoints"
 LAUNCH = "launch"  # the folder that `vime run` compiles into
 _VERDICT = "verdict.json"
 

@@ -48,7 +48,9 @@ def _steps(node: Node) -> Steps:
     shutil.copy(package.with_name(_ENTRY), node.scratch)
     (node.scratch / package.name).chmod(0o700)  # the copy of a read-only folder could not be cleared away
     python = (sys.executable, str(node.scratch / _ENTRY))
-    return Steps(prepare=(*python, "prepare"), driver=(*python, "drive"))
+    return Steps(
+        prepare=(*python, "prepare"), driver=(*python, "drive"), saved_step=lambda: Checkpoints(node.plan).step
+    )
 
 
 def _drive(plan: Plan, scratch: Path) -> Verdict:

@@ -26,7 +26,7 @@ class Checkpoints:
     """Megatron's layout. Its iterations count rollouts from 0, so iteration N holds step N + 1."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.folder = plan, plan.output / "checkpoints"
+        self.plan, self.folder = plan, plan.output / records.CHECKPOINTS
         self.step = self._saved_step()
 
     def _saved_step(self) -> int:
