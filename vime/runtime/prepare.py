@@ -17,12 +17,18 @@ from vime.spec.job_file import JobFile
 from vime.spec.models import Job
 
 
-def check_start(job: Job, flags: list[str], verifies: bool = True) -> Start:
+def check_start(job: Job, flags: list[str], *, verifies: bool = True) -> Start:
     """Touches no result. Raises if the start is refused, or if there is nothing left to do."""
     if job.runtime == "upstream":
         raise JobError("this job is for upstream's train.py; start it with its own launch.sh or docker.sh")
     require_trackers(job)
-    start = decide(job, "--fresh" in flags, "--accept-changes" in flags, "--restart" in flags, verifies)
+    start = decide(
+        job,
+        is_fresh="--fresh" in flags,
+        accepts_changes="--accept-changes" in flags,
+        is_restart="--restart" in flags,
+        verifies=verifies,
+    )
     if start.is_finished:
         root, model = Output.of(job).root, Output.of(job).model
         if read_json(root / STATUS).get("state") in ("starting", "running"):  # killed at the very end

@@ -22,7 +22,7 @@ class Start:
     damaged: dict[Path, str] = field(default_factory=dict)  # newer checkpoints, and what is wrong with each
 
 
-def decide(job: Job, is_fresh: bool, accepts_changes: bool, is_restart: bool, verifies: bool) -> Start:
+def decide(job: Job, *, is_fresh: bool, accepts_changes: bool, is_restart: bool, verifies: bool) -> Start:
     output, settings = Output.of(job), learning_settings(job)
     if is_fresh and not is_restart:
         return Start(Manifest(settings=settings))

@@ -19,6 +19,7 @@ from vime.runtime.supervisor.plan import own_address
 from vime.runtime.supervisor.processes import describe_exit, log_tail, spawn
 from vime.spec.job_file import JobFile
 from vime.spec.layout import EngineLayout
+from vime.spec.rules.settings import argument_name
 
 
 class EngineHost:
@@ -79,7 +80,7 @@ class EngineHost:
             "dtype": job.model.dtype,
             "host": self.endpoint.address,
             "port": self.engine.port,
-            **{name.replace("-", "_"): value for name, value in job.rollout.engine_args.items()},
+            **{argument_name(name): value for name, value in job.rollout.engine_args.items()},
         }
         return [sys.executable, "-P", "-m", "vime.runtime.engines.transformers", json.dumps(settings)], {}
 

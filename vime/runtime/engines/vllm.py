@@ -55,7 +55,6 @@ def first_error(log: str) -> str | None:
 
 def _derived_arguments(job: Job, engine: EngineLayout, address: str) -> dict[str, Any]:
     rollout = job.rollout
-    longest_eval = job.data.max_prompt_tokens + job.eval.max_response_tokens if job.eval else 0
     return {
         "host": address,
         "port": engine.port,
@@ -64,7 +63,7 @@ def _derived_arguments(job: Job, engine: EngineLayout, address: str) -> dict[str
         "seed": (job.seed + engine.index) % 2**32,
         "tensor_parallel_size": len(engine.devices),
         "enable_expert_parallel": rollout.expert_parallel,
-        "max_model_len": max(rollout.max_context_tokens, longest_eval),
+        "max_model_len": job.longest_context,
         "gpu_memory_utilization": rollout.memory_fraction,
         "enforce_eager": rollout.eager,
         # The default mode reports log-probabilities from before the temperature.

@@ -22,6 +22,9 @@ FAMILIES = {
     "qwen3": Family(has_qk_norm=True),
     "qwen3_moe": Family(has_qk_norm=True),
 }
+# Those that both trainers take. Their logits are the output matrix times the last hidden state, after plain
+# causal attention.
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 _OTHER_NAMES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
 _LENGTH_KEYS = ("max_position_embeddings", "rope_scaling")
 

@@ -93,5 +93,11 @@ class Job(Section):
         return posixpath.join(self.output_root, self.name)
 
     @property
+    def longest_context(self) -> int:
+        """In tokens. An evaluation may allow longer responses than training's context has room for."""
+        evaluation = self.data.max_prompt_tokens + self.eval.max_response_tokens if self.eval else 0
+        return max(self.rollout.max_context_tokens, evaluation)
+
+    @property
     def is_colocated(self) -> bool:
         return self.placement == "colocated"

@@ -21,9 +21,7 @@ from vime.runtime.model_files import model_folder
 from vime.runtime.trainers.fsdp.ulysses import Ulysses
 from vime.runtime.trainers.pack import Pack
 from vime.spec.models import Job
-
-# Families whose logits are the output matrix times the last hidden state, after plain causal attention.
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+from vime.spec.models.architecture import MODEL_TYPES
 
 
 def _attention(

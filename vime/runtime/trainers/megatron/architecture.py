@@ -7,8 +7,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from vime.runtime.errors import JobError
-
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+from vime.spec.models.architecture import MODEL_TYPES
 
 # The only value of each key that Megatron and Bridge can follow.
 _FIXED = {
