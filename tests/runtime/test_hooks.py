@@ -90,7 +90,9 @@ async def cancelled():
         (lambda args, s: s, "takes 2 positional arguments but 3 were given$"),
         (lambda args, s, p: 1 / 0, r"row 1: ZeroDivisionError: .*test_hooks.py:\d+"),
         (lambda args, s, p: cancelled(), "CancelledError"),
-        (lambda args, s, p: args.sglang_router_ip, "args has no sglang_router_ip"),
+        (lambda args, s, p: args.sglang_router_ip, "args has no sglang_router_ip.*await args.generate.*docs/hooks.md"),
+        (lambda args, s, p: args.vllm_router_port, "args has no vllm_router_port.*await args.generate"),
+        (lambda args, s, p: args.max_turns, "args has no max_turns; .*rollout.generate_args"),
         (lambda args, s, p: args.generate(s, {"min_p": 0.1}), "min_p=0.1: vime takes only max_new_tokens"),
         (lambda args, s, p: args.generate(s, {"top_p": 2}), "top_p=2: Input should be less"),
         (lambda args, s, p: args.generate(s, {"temperature": 0.5}), "temperature 0.5 cannot be trained on"),
@@ -199,3 +201,20 @@ def test_flat_steps_in_a_row_warn_with_a_cause_and_a_sample(model, tmp_path, cap
         watch.record(flat, groups)
     (warning,) = caplog.messages
     assert cause in warning and warning.endswith(f"for the label 1 ends with {reply[:12]!r}")
+
+
+def test_a_job_at_its_best_reward_is_told_so_and_not_at_each_new_streak(model, tmp_path, caplog):
+    job, flat, varied = job_on(model, tmp_path, {}, ROWS), {"flat_groups": 1}, {"flat_groups": 0}
+    watch = FlatGroupsWatch(job_on(model, tmp_path, {"reward": {"function": "mine.score"}}, ROWS))
+    early, best = (roll_out(job, lambda _: "7", reward=lambda args, sample, value=value: value) for value in (0, 2))
+    for length in (3, 5, 11, 12, 12):
+        watch.record(varied, early)
+        for _ in range(length):
+            watch.record(flat, best)
+    assert [message.partition(",")[0] for message in caplog.messages] == ["for 3 steps", "for 12 steps"]
+    assert all("highest reward so far" in message for message in caplog.messages)
+
+
+def test_a_reward_that_is_a_map_is_told_to_choose_a_key(sampled):
+    with pytest.raises(JobError, match="must be a finite number, so return the one key's number"):
+        sampled(reward=lambda args, sample: {"score": 0.25})

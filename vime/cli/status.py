@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(str(error)) from None
     rows = {"state": status.state, "step": f"{status.step} of {status.num_steps or '?'}"}
     if recent := [line for line in status.metrics if line["step"]][-RECENT_STEPS:]:
-        rows["reward"] = f"{fmean(line['reward'] for line in recent):.3f}, over the last {len(recent)} steps"
+        rows["reward"] = f"{fmean(line['reward'] for line in recent):z.3f}, over the last {len(recent)} steps"
         if status.state == "running" and status.num_steps:
             seconds = fmean(line["step_seconds"] for line in recent) * (status.num_steps - status.step)
             rows["time left"] = f"about {timedelta(seconds=round(seconds))}"

@@ -1,6 +1,7 @@
 """Warns of a run that learns nothing, because no sample scores higher than the others of its prompt."""
 
 import logging
+import math
 from statistics import fmean
 
 from vime.runtime.metrics import Metrics
@@ -15,21 +16,24 @@ log = logging.getLogger(__name__)
 
 
 class FlatGroupsWatch:
-    """Warns after FLAT_STEPS flat steps in a row, and again each time that count has grown fourfold."""
+    """Warns after FLAT_STEPS flat steps in a row, and again only of a row that is four times as long as the last."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.num_flat, self.next_warning = job, 0, FLAT_STEPS
+        self.lowest, self.highest = math.inf, -math.inf  # of all rewards so far
 
     def record(self, metrics: Metrics, groups: list[Group]) -> None:
         if not groups:  # the evaluation before the first step
             return
+        by_prompt = list(map(samples_of, groups))
+        rewards = [sample.reward or 0.0 for group in by_prompt for sample in group]
+        self.lowest, self.highest = min(self.lowest, *rewards), max(self.highest, *rewards)
         if metrics["flat_groups"] < 1:
-            self.num_flat, self.next_warning = 0, FLAT_STEPS
+            self.num_flat = 0
             return
         self.num_flat += 1
         if self.num_flat == self.next_warning:
             self.next_warning *= 4
-            by_prompt = list(map(samples_of, groups))
             shown = by_prompt[0][0]
             log.warning(
                 f"for {self.num_flat} steps, all samples of each prompt have scored alike, so the rewards "
@@ -44,6 +48,8 @@ class FlatGroupsWatch:
             return "a prompt has only one sample; raise rollout.samples_per_prompt"
         if rule and all(sample.reward for sample in samples):
             return "every answer is right; use harder data"
+        if self.lowest < self.highest and all(sample.reward == self.highest for sample in samples):
+            return "every response earns the highest reward so far; if they deserve it, stop or use harder data"
         if fmean(sample.status is Sample.Status.TRUNCATED for sample in samples) > 0.5:
             return "most responses are cut off; raise rollout.max_response_tokens"
         if rule and fmean(rule.find_answer(sample.response) is None for sample in samples) > 0.5:

@@ -6,8 +6,9 @@ import inspect
 import logging
 import math
 import numbers
+import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -73,7 +74,8 @@ class Hook:
         if getattr(value, "ndim", None) == 0:
             value = value.item()
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
-            raise JobError(f"{self.name} gave the reward {value!r:.200} on {origin}; it must be a finite number")
+            fix = ", so return the one key's number that is to be learnt from" if isinstance(value, Mapping) else ""
+            raise JobError(f"{self.name} gave the reward {value!r:.200} on {origin}; it must be a finite number{fix}")
         return float(value)
 
     def checked_episode(self, origin: str, result: Any, max_tokens: int, vocabulary_size: int) -> Episode:
@@ -92,10 +94,19 @@ class Hook:
 def _import_hint(module: str, error: BaseException) -> str:
     missing = (error.name or "") if isinstance(error, ImportError) else ""
     if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{missing}."):
-        return "; is its folder in python_path?"
+        return f"{_origin(missing.rpartition('.')[0])}; is its folder in python_path?"
+    if isinstance(error, AttributeError) and error.obj is sys.modules.get(module):
+        return _origin(module)
     if missing.partition(".")[0] in ("slime", "vime", "verl"):
         return "; docs/hooks.md shows how to port its imports"
     return ""
+
+
+def _origin(name: str) -> str:
+    """Another module may have been found under the name."""
+    module = sys.modules.get(name)
+    place = getattr(module, "__file__", None) or ", ".join(getattr(module, "__path__", ()))
+    return f"; {name} was found at {place}" if place else ""
 
 
 def _problem(sample: Any, max_tokens: int, vocabulary_size: int) -> str | None:

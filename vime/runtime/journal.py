@@ -65,12 +65,12 @@ class Journal:
         records.update_status(self.output.root, step=step)
         if step:
             step_log.info(
-                "step {step}/{num_steps}  reward {reward:.3f}  loss {loss:.4f}  grad_norm {grad_norm:.3g}  "
+                "step {step}/{num_steps}  reward {reward:z.3f}  loss {loss:z.4f}  grad_norm {grad_norm:.3g}  "
                 "logprob_gap {logprob_gap:.1e}  {step_seconds:.1f} s".format(num_steps=self.num_steps, **metrics)
             )
-            self.bar.set_postfix_str(f"reward {metrics['reward']:.2f}", refresh=False)
+            self.bar.set_postfix_str(f"reward {metrics['reward']:z.2f}", refresh=False)
             self.bar.update(step - self.bar.n)
-        if scores := [f"{name} {value:.3f}" for name, value in metrics.items() if name.startswith("eval/")]:
+        if scores := [f"{name} {value:z.3f}" for name, value in metrics.items() if name.startswith("eval/")]:
             log.info(f"step {step}  {'  '.join(scores)}")
         for listener in self.listeners:
             listener(metrics, groups)

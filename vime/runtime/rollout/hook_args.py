@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import re
 from typing import Any, Self
 
 from vime.runtime.errors import JobError
@@ -10,6 +11,9 @@ from vime.runtime.rollout.generation import Generator
 from vime.runtime.sample import Messages, Sample
 from vime.spec.models import Job
 from vime.spec.models.inputs import CustomReward
+
+# Where slime's and upstream's hooks find the engines.
+_ROUTER_NAMES = re.compile(r"(\w+_)?router_(ip|port)|use_\w+_router")
 
 
 class HookArgs:
@@ -49,6 +53,11 @@ class HookArgs:
         return await score(self, sample)
 
     def __getattr__(self, name: str) -> Any:
+        if _ROUTER_NAMES.fullmatch(name):
+            raise AttributeError(
+                f"args has no {name}, since there is no router to post to; "
+                "call `await args.generate(sample, sampling_params)`, as docs/hooks.md shows"
+            )
         raise AttributeError(f"args has no {name}; read it from args.job, or set it in rollout.generate_args")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -76,7 +85,6 @@ def require_free_names(job: Job) -> None:
 def _upstream_names(job: Job) -> dict[str, Any]:
     rollout, evaluation, template = job.rollout, job.eval or job.rollout, job.data.chat_template
     custom = job.reward if isinstance(job.reward, CustomReward) else None
-    longest_eval = job.data.max_prompt_tokens + evaluation.max_response_tokens if job.eval else 0
     return {
         "hf_checkpoint": job.model.path,
         "seed": job.seed,
@@ -99,7 +107,7 @@ def _upstream_names(job: Job) -> dict[str, Any]:
         "rollout_skip_special_tokens": False,
         "n_samples_per_eval_prompt": evaluation.samples_per_prompt,
         "eval_max_response_len": evaluation.max_response_tokens,
-        "eval_max_context_len": max(rollout.max_context_tokens, longest_eval),
+        "eval_max_context_len": job.longest_context,
         "eval_temperature": evaluation.temperature,
         "eval_top_p": evaluation.top_p,
         "max_tokens_per_gpu": job.train.max_tokens_per_device,
