@@ -23,7 +23,7 @@ def node(tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"]})
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
-    monkeypatch.setattr("vime.runtime.doctor.base._CONTAINER_MARKS", ())
+    monkeypatch.setattr("vime.runtime.doctor.base.CONTAINER_JOB_FOLDER", str(tmp_path / "vime-job"))
     model, data = tmp_path / "model", tmp_path / "rows.jsonl"
     model.mkdir()
     for file in tiny_model.iterdir():

@@ -177,3 +177,16 @@ def test_ascends_packages_are_checked_where_the_job_will_run(node):
     assert node.check("cann", in_container) == ""
     os.environ["VIME_SCRATCH"] = str(node.folder)
     assert "error: torch-npu is not installed" in node.check("packages", in_container)
+
+
+def test_only_the_jobs_own_container_counts_as_inside(node):
+    assert node.site({"cluster.hardware": "a2"}).is_outside_container
+    (node.folder / "vime-job").mkdir()
+    assert not node.site({"cluster.hardware": "a2"}).is_outside_container
+
+
+def test_missing_packages_get_one_advice_on_ascend(node, monkeypatch):
+    monkeypatch.setattr("vime.runtime.doctor.software.missing_runtime", lambda: ["ray", "torch"])
+    said = node.check("packages", A2).splitlines()
+    assert said[0].startswith("error: this Python lacks ray; ")
+    assert len({line.partition("; ")[2] for line in said}) == 1

@@ -101,4 +101,8 @@ def test_the_node_is_the_one_with_this_hosts_address(run):
 
 def test_a_spec_is_no_job_file(node, capsys):
     assert main(["doctor", str(node.data)]) == 1
-    assert "is not a compiled job" in capsys.readouterr().err
+    assert "is not a compiled job; give generated/NAME/job.json" in capsys.readouterr().err
+    assert main(["doctor", str(node.folder)]) == 1
+    assert "give generated/NAME/job.json" in capsys.readouterr().err
+    assert main(["doctor", str(node.data.rename(node.folder / "job.json"))]) == 1
+    assert "compile the spec again" in capsys.readouterr().err

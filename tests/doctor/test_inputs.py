@@ -166,3 +166,18 @@ def test_only_the_head_needs_data_and_hooks(node):
     for check in ("data", "hooks"):
         assert node.check(check, changes, "a").startswith("error")
         assert node.check(check, changes, "b") == ""
+
+
+def test_a_relative_path_that_leads_nowhere_is_shown_with_the_working_folder(node, monkeypatch):
+    monkeypatch.chdir(node.folder)
+    changes = {"data.path": "a.jsonl", "model.path": "./b", "python_path": ["c"], "reward": {"function": "json.score"}}
+    for check, path in {"data": "a.jsonl", "model": "./b", "hooks": "python_path has c"}.items():
+        assert f"{path} (counted from the working folder, {node.folder})" in node.check(check, changes)
+
+
+@pytest.mark.parametrize("function", ["json.score", "json.mine.score"])
+def test_a_hook_that_is_sought_in_a_namesake_says_where_that_is(node, function):
+    said = node.check("hooks", {"python_path": ["/no/hooks"], "reward": {"function": function}})
+    assert re.fullmatch(
+        r"error: python_path has /no/hooks, which this node lacks; .*found at /.*json/__init__.py.*", said
+    )

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import sys
 
-from vime.cli.common import CommandError
+from vime.cli.common import CommandError, counted
 from vime.runtime.doctor import examine
 from vime.runtime.doctor.base import Site, listed
 from vime.runtime.doctor.network import has_address
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         findings = examine(Site(compiled, node))
     num_errors = sum(finding.severity == "error" for finding in findings)
     counts = {"error": num_errors, "warning": len(findings) - num_errors}
-    summary = " and ".join(f"{count} {word}{'s' * (count > 1)}" for word, count in counts.items() if count)
+    summary = " and ".join(counted(count, word) for word, count in counts.items() if count)
     print(f"doctor found {summary or 'no problem'} on {node.name}")
     for finding in findings:
         print(f"  {finding.severity} [{finding.check}] {finding.text}")

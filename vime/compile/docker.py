@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from vime.spec.environment import CONTAINER_JOB_FOLDER
 from vime.spec.job_file import JobFile
 from vime.spec.layout import NodeLayout
 from vime.spec.model_needs import ModelNeed
@@ -13,7 +14,6 @@ from vime.spec.models.inputs import is_folder
 from vime.spec.upstream import without_row_slice
 
 # Inside the container.
-JOB_FOLDER = "/opt/vime-job"
 HUB_CACHE = "/opt/vime-hub"
 
 _DRIVER_DEVICES = ("/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc")
@@ -63,7 +63,7 @@ def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed])
         "container": container,
         "container_name": f"vime-{job.name}-{node.name}-{job.cluster.ports.base}",
         "is_own_image": container.image == job.hardware.own_image,
-        "job_folder": JOB_FOLDER,
+        "job_folder": CONTAINER_JOB_FOLDER,
         "hub_cache": HUB_CACHE if is_hub_used and not hub_caches else None,
         "devices": _devices(node, container.privileged) if job.hardware.is_ascend else [],
         "driver_paths": own(_DRIVER_PATHS),

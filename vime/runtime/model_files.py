@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from vime.runtime.errors import JobError
+from vime.runtime.errors import JobError, located
 from vime.spec.models.inputs import is_folder
 
 _WANTED = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
@@ -14,7 +14,7 @@ def model_folder(path: str) -> Path:
     """The folder that `model.path`, `model.weights` or `model.reference` names, downloaded if need be."""
     if is_folder(path):
         if not Path(path).is_dir():
-            raise JobError(f"the model folder {path} does not exist on this node; check `model` in the spec")
+            raise JobError(f"the model folder {located(path)} does not exist on this node; check `model` in the spec")
         return Path(path).absolute()
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from vime.spec.layout import NodeLayout, PortLayout
 from vime.spec.models import Job
 
+# Where docker.sh mounts the generated folder.
+CONTAINER_JOB_FOLDER = "/opt/vime-job"
+
 
 class Variable(NamedTuple):
     name: str

@@ -12,6 +12,7 @@ from vime.spec.models import Job
 from vime.spec.models.base import Section
 
 FORMAT_VERSION = 1
+_WHICH_FILE = "give generated/NAME/job.json, which `vime compile` writes"
 
 
 class JobFileError(Exception):
@@ -40,8 +41,10 @@ class JobFile(Section):
                 )
             return cls.model_validate(data)
         except OSError as error:
-            raise JobFileError(f"cannot read {path}: {error.strerror}") from None
+            raise JobFileError(f"cannot read {path}: {error.strerror}; {_WHICH_FILE}") from None
         except (ValidationError, ValueError, KeyError, TypeError) as error:
+            if os.path.basename(path) != "job.json":
+                raise JobFileError(f"{path} is not a compiled job; {_WHICH_FILE}") from None
             cause = " ".join(str(error).split())[:200]
             raise JobFileError(f"{path} is not a compiled job ({cause}); compile the spec again") from None
 

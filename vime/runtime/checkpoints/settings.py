@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from vime.runtime.errors import located
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import is_folder
@@ -49,7 +50,7 @@ def _data_fingerprint(paths: tuple[str, ...]) -> str:
             with open(path, "rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         except OSError as error:
-            return f"{MISSING} {path} ({error.strerror})"
+            return f"{MISSING} {located(path)} ({error.strerror})"
     return f"content {digest.hexdigest()[:16]}"
 
 
@@ -65,4 +66,4 @@ def _model_fingerprint(path: str) -> str:
             digest.update(content.read(_SAMPLED_BYTES))
             content.seek(max(content.seek(0, os.SEEK_END) - _SAMPLED_BYTES, 0))
             digest.update(content.read())
-    return f"content {digest.hexdigest()[:16]}" if files else f"{MISSING} {path}"
+    return f"content {digest.hexdigest()[:16]}" if files else f"{MISSING} {located(path)}"

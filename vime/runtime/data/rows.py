@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
-from vime.runtime.errors import JobError
+from vime.runtime.errors import JobError, located
 
 _PARQUET_BATCH = 1024
 _SPACE = re.compile(r"\s*")
@@ -84,7 +84,7 @@ def read_rows(path: str) -> Iterator[Row]:
             yield Row(f"{path}, row {number}", columns)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise JobError(f"cannot read the data file {path}: {cause}") from None
+        raise JobError(f"cannot read the data file {located(path)}: {cause}") from None
     if is_empty:
         raise JobError(f"{path} holds no rows")
 

@@ -4,16 +4,14 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from vime.runtime.supervisor.plan import NODE_ADDRESS_VARIABLE, SCRATCH_VARIABLE
+from vime.spec.environment import CONTAINER_JOB_FOLDER
 from vime.spec.findings import Severity
 from vime.spec.job_file import JobFile
 from vime.spec.layout import NodeLayout
 from vime.spec.models import Job
-
-_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 
 
 class Problem(NamedTuple):
@@ -55,8 +53,8 @@ class Site:
 
     @property
     def is_outside_container(self) -> bool:
-        """Whether the job will run in a container that this process is not in."""
-        is_inside = self.is_launching or any(Path(mark).exists() for mark in _CONTAINER_MARKS)
+        """Whether the job will run in a container that this process is not in. It may be in another."""
+        is_inside = self.is_launching or os.path.isdir(CONTAINER_JOB_FOLDER)
         return bool(self.job.container) and not is_inside
 
     @property

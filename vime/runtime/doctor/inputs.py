@@ -11,7 +11,7 @@ from vime.runtime.data.sources import all_sources
 from vime.runtime.doctor.base import Problem, Problems, Site, error, warning
 from vime.runtime.doctor.model import local_folder
 from vime.runtime.doctor.software import missing_runtime
-from vime.runtime.errors import JobError
+from vime.runtime.errors import JobError, located
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import CustomReward, Data, Reward, is_folder
@@ -39,11 +39,14 @@ def check_hooks(site: Site) -> Problems:
     sys.dont_write_bytecode = True
     loaders = [(partial(generate_hook, job), ["args", "sample", "sampling_params"])]
     loaders += [(partial(reward_hook, source.reward), ["args", "sample"]) for source in all_sources(job)]
+    absent = ", ".join(located(folder) for folder in job.python_path if not os.path.exists(folder))
     for load, arguments in loaders:
         try:
             hook = load()
         except JobError as refusal:
-            yield Problem("error", str(refusal))
+            yield Problem(
+                "error", f"python_path has {absent}, which this node lacks; {refusal}" if absent else str(refusal)
+            )
         else:
             if not _takes(hook.function, arguments):
                 yield error(f"{hook.name} has other parameters", f"make it take ({', '.join(arguments)})")

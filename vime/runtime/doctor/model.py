@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from vime.runtime.doctor.base import Problem, Problems, Site, error, listed
+from vime.runtime.errors import located
 from vime.runtime.supervisor.records import read_json
 from vime.spec import rules
 from vime.spec.defaults import with_values
@@ -61,7 +62,7 @@ def _check_model(site: Site, key: str, path: str, reads_weights: bool) -> Proble
         if is_offline and not _cached_folder(path):
             yield error(f"{path} is not in the hub's cache, and HF_HUB_OFFLINE is set", "download it first")
     elif not (folder := local_folder(path)):
-        yield error(f"{key} is {path}, which is no folder on this node", "copy the model there, or correct it")
+        yield error(f"{key} is {located(path)}, which is no folder on this node", "copy the model there, or correct it")
     elif key != "model.path" and _is_torch_dist(folder):
         if site.job.train.backend != "megatron":
             yield error(f"{path} is a Megatron checkpoint", f"give {key} a Hugging Face folder")

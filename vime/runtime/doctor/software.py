@@ -55,11 +55,16 @@ def check_packages(site: Site) -> Problems:
         yield warning(f"vime {compiler} compiled this job, and {__version__} runs it", "use one version for both")
     if job.runtime != "bundled":
         return
-    if missing := missing_runtime():
-        yield error(f"this Python lacks {', '.join(missing)}", "install vime[runtime]")
+    missing = missing_runtime()
     if job.hardware.is_ascend:
+        # vime[runtime] would bring a torch that torch-npu does not fit.
+        others = [name for name in missing if name not in versions.SUPPORTED["device"]]
+        if others:
+            yield error(f"this Python lacks {', '.join(others)}", versions.FIX)
         yield from (error(problem, versions.FIX) for problem in versions.version_problems(job))
     else:
+        if missing:
+            yield error(f"this Python lacks {', '.join(missing)}", "install vime[runtime]")
         yield from _check_backends(site)
     if site.is_head and not missing:
         from vime.runtime.tracking import require_trackers
