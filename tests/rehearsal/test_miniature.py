@@ -141,3 +141,21 @@ def test_two_rehearsals_never_share_ports(monkeypatch):
 
 def test_a_rehearsal_never_takes_the_default_ports():
     assert all(abs(base - Ports().base) >= PORTS_PER_JOB for base in SPARE_BLOCKS)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_replaced"),
+    [("namesake.score", True), ("namesake.gone.score", True), ("namesake.a.score", True), ("namesake.a.other", False)],
+)
+def test_a_module_that_only_shares_a_hooks_name_is_not_taken_for_it(tmp_path, monkeypatch, function, is_replaced):
+    (tmp_path / "site/namesake").mkdir(parents=True)
+    (tmp_path / "site/namesake/a.py").write_text("def other(args, sample): ...")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    small, _ = shrunk(make_job({"reward": {"function": function}, "python_path": ["/absent/hooks"]}), tmp_path)
+    assert small.reward.function == (STAND_IN_REWARD if is_replaced else function)
+
+
+def test_only_what_has_changed_is_listed_as_shrunk(tmp_path):
+    _, table = shrunk(make_job(), tmp_path)
+    assert not table.shrunk.keys() & {"trainer", "engines", "nodes"}
+    assert table.shrunk["a step"] == "samples of each 4 -> 2"

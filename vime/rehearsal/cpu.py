@@ -26,7 +26,7 @@ def require_backends(job: Job) -> None:
     if missing := [name for name, is_used in needed.items() if is_used and not find_spec(name)]:
         raise JobError(
             f"a rehearsal runs the job's own {' and '.join(missing)}, which this environment lacks; "
-            "`make env` in a checkout of vime installs both for the CPU"
+            "`make env` in a checkout of vime installs both for the CPU, in a .venv that you then activate"
         )
 
 

@@ -49,14 +49,14 @@ def _shrink_layout(mini: Miniature) -> None:
 
     real = {name: getattr(parallel, name) for name in DEGREES} | {"data": layout.data_parallel}
     small = degrees | {"data": ranks // replica}
-    splits = [f"{name} {_change(real[name], small[name])}" for name in real if real[name] * small[name] > 1]
-    mini.table.shrunk["trainer"] = ", ".join([f"ranks {_change(job.train.devices, ranks)}", *splits])
-    mini.table.shrunk["engines"] = (
-        f"engines {_change(len(layout.engines), workers // width)}, "
-        f"devices in each {_change(job.rollout.devices_per_engine, width)}"
-    )
+    _note(mini, "trainer", {"ranks": (job.train.devices, ranks)} | {name: (real[name], small[name]) for name in real})
+    engines = {
+        "engines": (len(layout.engines), workers // width),
+        "devices in each": (job.rollout.devices_per_engine, width),
+    }
+    _note(mini, "engines", engines)
     if len(layout.nodes) > 1:
-        mini.table.shrunk["nodes"] = _change(len(layout.nodes), 1)
+        mini.table.shrunk["nodes"] = f"{len(layout.nodes):,} -> 1"
         mini.table.unknown["network"] = "the nodes' addresses, firewalls and shared storage"
 
 
@@ -75,12 +75,13 @@ def _shrink_batches(mini: Miniature) -> None:
         "train.samples_per_update": per_update,
         "train.max_tokens_per_device": min(job.train.max_tokens_per_device, _MAX_TOKENS_PER_DEVICE),
     }
-    mini.table.shrunk["a step"] = (
-        f"prompts {_change(rollout.prompts_per_step, prompts)}, "
-        f"samples of each {_change(rollout.samples_per_prompt, samples)}, "
-        f"updates {_change(updates, total // per_update)}, "
-        f"response tokens {_change(rollout.max_response_tokens, response)}"
-    )
+    counts = {
+        "prompts": (rollout.prompts_per_step, prompts),
+        "samples of each": (rollout.samples_per_prompt, samples),
+        "updates": (updates, total // per_update),
+        "response tokens": (rollout.max_response_tokens, response),
+    }
+    _note(mini, "a step", counts)
 
 
 def _shrink_length(mini: Miniature) -> None:
@@ -106,5 +107,7 @@ def _shrink_length(mini: Miniature) -> None:
     mini.table.replaced["learning rate"] = f"{job.train.optimizer.lr:g} -> {LEARNING_RATE:g}, so that the weights move"
 
 
-def _change(real: int, small: int) -> str:
-    return f"{real:,}" if real == small else f"{real:,} -> {small}"
+def _note(mini: Miniature, topic: str, counts: dict[str, tuple[int, int]]) -> None:
+    """Lists the counts that differ between the job and its miniature."""
+    if changes := [f"{name} {real:,} -> {small}" for name, (real, small) in counts.items() if real != small]:
+        mini.table.shrunk[topic] = ", ".join(changes)

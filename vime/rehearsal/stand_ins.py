@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -89,9 +90,20 @@ def _why_absent(mini: Miniature, function: str) -> str | None:
     """With every folder of python_path here, a function that cannot be imported is a mistake to report."""
     folders, package = mini.job.python_path, function.partition(".")[0]
     absent = [folder for folder in folders if not os.path.isdir(folder)]
-    if not absent or PathFinder.find_spec(package, list(folders)) or find_spec(package):
+    if not absent or PathFinder.find_spec(package, list(folders)) or _is_installed(function):
         return None
     return f"{function}, since this machine lacks {', '.join(absent)}"
+
+
+def _is_installed(function: str) -> bool:
+    """Without running its code. A module that only shares the name, such as another `tools`, does not count."""
+    package, *modules, name = function.split(".")
+    spec = find_spec(package)
+    for module in modules:
+        spec = PathFinder.find_spec(module, list(spec.submodule_search_locations or ())) if spec else None
+    if not (spec and spec.origin and spec.has_location):
+        return False
+    return bool(re.search(rb"\b%b\b|import \*" % re.escape(name.encode()), Path(spec.origin).read_bytes()))
 
 
 def wrap_generation(mini: Miniature) -> None:
