@@ -13,7 +13,8 @@ import yaml
 
 from tests.support.lint import DENSE, MOE
 from tests.support.specs import with_keys, write_spec
-from vime.cli.main import main
+from vime.cli.main import COMMANDS, main
+from vime.runtime.rewards import built_in_rule
 from vime.spec.loader import load
 from vime.spec.rules import PAGES
 from vime.spec.starters import STARTERS
@@ -48,11 +49,11 @@ def test_text_quotes_the_line_with_a_caret_and_hides_credentials(vime):
     assert code == 1
     assert text.splitlines()[:4] == [
         "error[trainer-devices]: tensor 3 x context 1 x pipeline 1 = 3 does not divide the trainer's 4 devices",
-        "  --> job.yaml:23:22",
-        "23 |   parallel: {tensor: 3}",
+        "  --> job.yaml:24:22",
+        "24 |   parallel: {tensor: 3}",
         "   |                      ^",
     ]
-    assert "24 | env: {A: 中文, HF_TOKEN: *******}\n   |                          ^^^^^^^\n" in text
+    assert "25 | env: {A: 中文, HF_TOKEN: *******}\n   |                          ^^^^^^^\n" in text
     assert "hunter2" not in text
 
 
@@ -74,7 +75,7 @@ def test_the_formats_for_programs_agree(vime):
     path = save(BROKEN, "a b,c.yaml")
     error, warning = json.loads(vime("lint", path, "--format", "json")[1])
     assert list(error) == ["file", "line", "column", "severity", "rule", "key", "message", "hint"]
-    assert (error["line"], error["key"], warning["severity"]) == (23, "train.parallel.tensor", "warning")
+    assert (error["line"], error["key"], warning["severity"]) == (24, "train.parallel.tensor", "warning")
 
     (run,) = json.loads(vime("lint", path, "--format", "sarif")[1])["runs"]
     assert [(each["ruleId"], each["level"]) for each in run["results"]] == [
@@ -83,12 +84,12 @@ def test_the_formats_for_programs_agree(vime):
     ]
     assert run["results"][0]["locations"][0]["physicalLocation"] == {
         "artifactLocation": {"uri": "a%20b%2Cc.yaml"},
-        "region": {"startLine": 23, "startColumn": 22},
+        "region": {"startLine": 24, "startColumn": 22},
     }
     assert [rule["id"] for rule in run["tool"]["driver"]["rules"]] == list(PAGES)
 
     first, _ = vime("lint", path, "--format", "github")[1].splitlines()
-    place = "file=a b%2Cc.yaml,line=23,col=22,title=trainer-devices"
+    place = "file=a b%2Cc.yaml,line=24,col=22,title=trainer-devices"
     assert first == f"::error {place}::{error['message']}%0Ahint: {error['hint']}"
 
 
@@ -109,7 +110,7 @@ def test_show_says_where_each_value_came_from_and_loads_as_the_same_job(vime):
     words = (save(f"extends: base.yaml\neval: {{data: {{a: /a.jsonl}}}}\n{odd}"), "--set", "seed=5")
     text = vime("show", *words)[1]
     lines = {" ".join(line.split()) for line in text.splitlines()}
-    assert {"seed: 5 # --set", "steps: 200 # base.yaml:25", "top_p: 1.0 # default"} <= lines
+    assert {"seed: 5 # --set", "steps: 200 # base.yaml:26", "top_p: 1.0 # default"} <= lines
     assert {"path: /a.jsonl # job.yaml:2", "head_dim: 128 # from model.path"} <= lines
     assert load(save(text, "shown.yaml")).job == load("job.yaml", ["seed=5"]).job
     assert yaml.safe_load(text) == json.loads(vime("show", *words, "--format", "json")[1])
@@ -156,3 +157,22 @@ def test_explain_prints_every_page_and_corrects_a_typo(vime, capsys):
     assert len(vime("explain")[1].splitlines()) == len(PAGES)
     assert main(["explain", "idle-device"]) == 2
     assert "did you mean idle-devices?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("template", ["ascend", "multi-node"])
+def test_init_offers_a_suffix_that_asks_for_the_rewards_format(vime, template):
+    job = load(save(vime("init", template)[1].replace("# prompt_suffix", "prompt_suffix"))).job
+    assert "\\boxed{}" in job.data.prompt_suffix
+    assert built_in_rule(job.reward).is_asked_for(job.data.prompt_suffix)
+
+
+@pytest.mark.parametrize("chip", ["910B", "Ascend910C"])
+def test_a_chips_name_is_answered_with_its_hardware(vime, chip):
+    code, text = vime("lint", save(STARTERS["ascend"]), "--set", f"cluster.hardware={chip}")
+    assert code == 1 and "a2 (910B" in text and "a3 (910C" in text
+
+
+def test_without_a_command_all_are_listed(capsys):
+    assert main([]) == 2
+    said = capsys.readouterr().err
+    assert all(f"    {name}" in said for name in COMMANDS)

@@ -118,3 +118,43 @@ def test_one_bad_spec_means_that_none_is_written():
 def test_run_refuses_a_job_of_several_nodes(capsys):
     assert main(["run", "job.yaml"]) == 1
     assert "use `vime compile`" in capsys.readouterr().err
+
+
+def test_compile_points_to_the_readme(capsys):
+    assert main(["compile", "job.yaml", "--set", "seed=7"]) == 0
+    assert capsys.readouterr().out.endswith(f"wrote {JOB}; {JOB}/README.md says how to start it\n")
+
+
+@pytest.mark.parametrize("has_image", [False, True])
+def test_run_leaves_no_output_if_docker_sh_refuses_the_host(tmp_path, has_image):
+    Path("docker").write_text(f'#!/bin/sh\necho "$1" >>calls\n[ "$1" != image ] || {str(has_image).lower()}\n')
+    Path("docker").chmod(0o755)
+    Path("rows.jsonl").touch()
+    paths = {"model.path": tmp_path, "data.path": tmp_path / "rows.jsonl", "output_root": tmp_path / "new/runs"}
+    write_spec(Path("one.yaml"), paths | {"container.mounts": [f"{tmp_path}/new"]})
+    env = os.environ | {"PATH": f"{tmp_path}:{os.defpath}"}
+    result = subprocess.run([sys.executable, "-m", "vime", "run", "one.yaml"], env=env, capture_output=True, text=True)
+    assert ("is missing" in result.stderr, result.returncode) == (not has_image, 0 if has_image else 1)
+    assert Path("new").exists() == has_image
+    assert Path("calls").read_text().split().count("run") == has_image
+
+
+@pytest.mark.parametrize(
+    ("command", "changes", "fix"),
+    [
+        ("rehearse", {}, "pip install '.[runtime]'"),
+        ("rehearse", {"cluster.hardware": "a2"}, "megatron and vllm, so in a checkout of vime, run: make env"),
+        ("run", {"rollout.backend": "vllm"}, "needs vllm, so in a checkout of vime, run: make env"),
+        ("run", {"cluster.hardware": "a2"}, "docs/ascend.md"),
+        ("supervisor", {"cluster.hardware": "a2"}, "docs/ascend.md"),
+    ],
+)
+def test_a_light_install_is_told_of_an_install_that_is_enough(monkeypatch, capsys, command, changes, fix):
+    monkeypatch.setattr("vime.cli.common.find_spec", lambda name: None)
+    write_spec(Path("one.yaml"), changes | {"container": False})
+    assert main(["compile", "one.yaml"]) == 0
+    words = (
+        ["start", "--job", f"{JOB}/job.json", "--node", "local", "--ray"] if command == "supervisor" else ["one.yaml"]
+    )
+    assert main([command, *words]) == 1
+    assert fix in capsys.readouterr().err

@@ -3,12 +3,14 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.lint import DENSE, findings_for
 from tests.support.specs import make_job
 from vime.compile.folder import Folder
 from vime.compile.quoting import code, shell
@@ -138,3 +140,43 @@ def test_any_text_comes_out_of_bash_as_it_went_in(locale):
 @pytest.mark.parametrize(("text", "span"), [("a", "`a`"), ("a``b", "``` a``b ```"), ("a\n# b", '`"a\\n# b"`')])
 def test_text_cannot_leave_its_code_span(text, span):
     assert code(text) == span
+
+
+@pytest.mark.parametrize("runtime", ["bundled", "upstream"])
+def test_lint_refuses_every_name_that_a_script_would_overwrite(runtime):
+    changes = {"cluster.slurm.nodes": 2, "model.path": "Qwen/Qwen3-4B", "runtime": runtime}
+    files = render(make_job(changes, DENSE))
+
+    def assigned(*scripts):
+        text = "".join(text for name, text in files.items() if name.endswith(scripts))
+        code = re.sub(r"(?m)^\s*(#|local ).*", "", text)
+        names = re.findall(r"(?m)(?:^\s*|if |! |-A )([a-z_]+)\+?=|for ([a-z_]+) in", code)
+        local = " ".join(re.findall(r"\blocal (.*)", text))
+        return {"".join(name) for name in names} - set(re.findall(r"\w+", local))
+
+    def refused(more):
+        return {found.key for found in findings_for(changes | more) if found.rule == "reserved-variable"}
+
+    # The other two are assigned once the job has started.
+    secrets = sorted(assigned("docker.sh", "launch.sh", "train.sh", ".sbatch") - {"client", "step"})
+    assert {"image", "running", "device", "task"} < set(secrets)
+    assert refused({"secrets": secrets}) == {f"secrets.{index}" for index in range(len(secrets))}
+    env = assigned("launch.sh", "train.sh")
+    assert refused({"env": dict.fromkeys([*env, "image"], "1")}) == {f"env.{name}" for name in env}
+
+
+def test_a_name_is_free_where_no_script_of_the_job_uses_it():
+    assert findings_for({"container": False, "secrets": ["image", "task", "flags"]}) == []
+
+
+def test_a_secret_wins_over_vimes_own_value():
+    files = render(make_job(ASCEND | {"secrets": ["HCCL_CONNECT_TIMEOUT"]}))
+    assert "HCCL_CONNECT_TIMEOUT" not in files["nodes/a/launch.sh"] + files["runtime-env.json"]
+
+
+def test_the_readme_says_where_to_start_a_job_with_relative_paths():
+    relative = {"data.path": "data/rows.jsonl", "python_path": ["hooks"], "model.path": "./model"}
+    start = render(make_job(relative))["README.md"].partition("## Stop")[0]
+    assert all(f"`{path}`" in start for path in ("runs", "data/rows.jsonl", "hooks", "./model"))
+    assert "\nTHIS_FOLDER/nodes/local/launch.sh\n" in start
+    assert "\nnodes/local/launch.sh\n" in render(make_job({"output_root": "/runs"}))["README.md"]

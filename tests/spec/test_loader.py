@@ -114,6 +114,7 @@ def test_a_folder_and_a_missing_file_are_named():
         "cannot read gone.yaml: No such file or directory",
         "cannot read specs: it is a folder",
     ]
+    assert lint(["specs"]).findings[0].hint == "name the specs in it: specs/*.yaml"
 
 
 def test_every_structural_mistake_is_reported_at_once_with_its_position():

@@ -2,6 +2,10 @@
 
 import argparse
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vime.spec.models import Job
 
 _MODULES_OF_EXTRA = {
     "runtime": ("ray", "torch", "transformers", "aiohttp"),
@@ -39,9 +43,24 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def require_extra(extra: str) -> None:
-    if missing := [name for name in _MODULES_OF_EXTRA[extra] if find_spec(name) is None]:
-        raise CommandError(
-            f"this command needs vime[{extra}] (missing: {', '.join(missing)}); "
-            f"in a checkout of vime, run: pip install '.[{extra}]'"
-        )
+def missing_modules(extra: str) -> list[str]:
+    return [name for name in _MODULES_OF_EXTRA[extra] if find_spec(name) is None]
+
+
+def require_extra(extra: str, fix: str | None = None) -> None:
+    if missing := missing_modules(extra):
+        fix = fix or f"in a checkout of vime, run: pip install '.[{extra}]'"
+        raise CommandError(f"this command needs vime[{extra}] (missing: {', '.join(missing)}); {fix}")
+
+
+def require_runtime(job: "Job", *, on_ascend: bool) -> None:
+    """The advice is one install that is enough for this job, which the extra alone need not be."""
+    from vime.runtime.devices.ascend.versions import FIX
+
+    if on_ascend:
+        require_extra("runtime", FIX)
+    elif backends := [name for name in (job.train.backend, job.rollout.backend) if name in ("megatron", "vllm")]:
+        fix = "in a checkout of vime, run: make env && . .venv/bin/activate"
+        require_extra("runtime", f"the job also needs {' and '.join(backends)}, so {fix}")
+    else:
+        require_extra("runtime")

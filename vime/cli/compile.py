@@ -66,6 +66,6 @@ def _write(folders: list[Folder], force: bool) -> None:
     for folder in folders:
         if folder.is_stale:
             folder.write()
-            print(f"wrote {folder.path}")
+            print(f"wrote {folder.path}; {folder.path / 'README.md'} says how to start it")
         else:
             print(f"unchanged {folder.path}")

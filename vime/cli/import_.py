@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", type=Path, metavar="SCRIPT", help="a script, or a page that holds one")
     parser.add_argument(
-        "--hardware", type=str.lower, choices=HARDWARE, help="default: a3 if a node has over 8 devices, else a2"
+        "--hardware",
+        type=str.lower,
+        choices=HARDWARE,
+        help="a2 is 910B, and a3 is 910C. Default: a3 if a node has over 8 devices, else a2",
     )
     parser.add_argument("-o", "--output", type=Path, metavar="SPEC", help="a new file (default: standard output)")
     parser.add_argument(

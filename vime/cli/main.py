@@ -43,7 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a user's text may not fit the terminal's encoding
-    args = _parser(command).parse_args(words)
+    parser = _parser(command)
+    if not words:
+        parser.print_help(sys.stderr)
+        return 2
+    args = parser.parse_args(words)
     try:
         exit_code: int = args.run(args)
         sys.stdout.flush()

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from vime.cli.common import CommandError, add_overrides, require_extra
+from vime.cli.common import CommandError, add_overrides, require_runtime
 from vime.cli.findings import checked_specs
 from vime.runtime.errors import JobError
 from vime.spec.models import Job
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
             "upstream's train.py runs only on NPUs; add --set runtime=bundled to rehearse the job on vime's runtime"
         )
     if not args.on_device:  # which puts what is missing in its report
-        require_extra("runtime")
+        require_runtime(spec.job, on_ascend=False)
     if args.keep and os.path.lexists(args.keep):
         raise CommandError(f"{args.keep} exists already; give --keep a new folder", exit_code=2)
     name, start = spec.job.name, time.monotonic()

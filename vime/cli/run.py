@@ -1,11 +1,15 @@
 """`vime run`."""
 
 import argparse
+import contextlib
 import os
+import subprocess
 import sys
 import sysconfig
+import tempfile
+from pathlib import Path
 
-from vime.cli.common import CommandError, add_overrides, require_extra
+from vime.cli.common import CommandError, add_overrides, require_runtime
 from vime.cli.findings import checked_specs
 from vime.compile.folder import Folder
 from vime.compile.render import render
@@ -32,20 +36,36 @@ def run(args: argparse.Namespace) -> int:  # noqa: RET503 (exec does not return)
     # Inside a container, paths may mean something else. Upstream's supervisor makes its own checks.
     is_checked_here = not job.container and job.runtime == "bundled"
     if is_checked_here:
-        require_extra("runtime")
+        require_runtime(job, on_ascend=job.hardware.is_ascend)
+    script = Path("nodes", nodes[0].name, "docker.sh" if job.container else "launch.sh")
+    # The scripts find vime and ray on PATH, and this environment need not be activated.
+    env = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])}
+    files = render(job)
     try:
         # A start that is refused leaves the output as it is, launch/ included.
         if is_locked(output.root):
             raise JobError(f"{job.name} is already running, in {output.root}; its stop.sh stops it")
         if is_checked_here:
             check_start(job, args.flags, verifies=False)
-        Folder(output.launch, render(job)).write()
+        if job.container and not _is_host_ready(files, script, output.root, env):
+            return 1
+        Folder(output.launch, files).write()
     except Verdict as verdict:
         print(f"vime: {job.name} {verdict.state}: {verdict.reason}", file=sys.stderr)
         return 0
     except (JobError, OSError) as error:
         raise CommandError(str(error)) from None
-    script = output.launch / "nodes" / nodes[0].name / ("docker.sh" if job.container else "launch.sh")
-    # The scripts find vime and ray on PATH, and this environment need not be activated.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-    os.execvpe("bash", ["bash", str(script), *args.flags], os.environ | {"PATH": path})
+    os.execvpe("bash", ["bash", str(output.launch / script), *args.flags], env)
+
+
+def _is_host_ready(files: dict[str, str], script: Path, output: Path, env: dict[str, str]) -> bool:
+    """Asks a temporary copy of docker.sh, which prints what is missing."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as made:
+        # container.mounts may name the output's folders, so they exist for as long as the check takes.
+        with contextlib.suppress(OSError):
+            for folder in reversed([output, *output.parents]):
+                if not folder.exists():
+                    folder.mkdir()
+                    made.callback(folder.rmdir)
+        Folder(copy := Path(scratch, "job"), files).write()
+        return subprocess.run(["bash", str(copy / script), "--check"], env=env, check=False).returncode == 0

@@ -10,10 +10,10 @@ from vime.spec.layout import NodeLayout, node_resource
 
 def launch_context(compiled: JobFile, node: NodeLayout) -> dict[str, Any]:
     job = compiled.job
-    shared = environment.shared_variables(job, compiled.layout.ports)
+    variables = [*environment.shared_variables(job, compiled.layout.ports), *environment.node_variables(job, node)]
     resources = {job.hardware.resource: len(node.devices), node_resource(node.name): 1}
     return {
-        "variables": [v for v in [*shared, *environment.node_variables(job, node)] if v.name not in job.env],
+        "variables": [v for v in variables if v.name not in job.env and v.name not in job.secrets],
         "address_variables": environment.address_variables(job),
         "interface_variables": environment.interface_variables(job),
         "cleared_variables": environment.CLEARED_VARIABLES,
@@ -27,7 +27,8 @@ def launch_context(compiled: JobFile, node: NodeLayout) -> dict[str, Any]:
 
 def runtime_env(compiled: JobFile) -> dict[str, Any]:
     """Ray expands `$X` in these values on each node. A value of the spec's with a `$` comes from launch.sh alone."""
-    shared = {v.name: v.value for v in environment.shared_variables(compiled.job, compiled.layout.ports)}
-    literal = {name: value for name, value in (shared | compiled.job.env).items() if "$" not in value}
+    job, ports = compiled.job, compiled.layout.ports
+    shared = {v.name: v.value for v in environment.shared_variables(job, ports) if v.name not in job.secrets}
+    literal = {name: value for name, value in (shared | job.env).items() if "$" not in value}
     # Ray itself runs with a private home, and the job gets the user's back.
     return {"env_vars": literal | {"HOME": "${VIME_USER_HOME}"}}

@@ -1,9 +1,11 @@
 """The values in the job's README."""
 
+import posixpath
 from collections import defaultdict
 from typing import Any
 
 from vime.spec.job_file import JobFile
+from vime.spec.rules.inputs import node_paths
 
 
 def runbook_context(compiled: JobFile) -> dict[str, Any]:
@@ -34,6 +36,7 @@ def runbook_context(compiled: JobFile) -> dict[str, Any]:
             (node, _span(training[node.name]) or "-", ", ".join(generating[node.name]) or "-") for node in layout.nodes
         ],
         "port_rows": port_rows,
+        "relative_paths": dict.fromkeys(path for _, path in node_paths(compiled.job) if not posixpath.isabs(path)),
     }
 
 

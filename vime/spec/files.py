@@ -33,6 +33,8 @@ def read_text(path: str, named_at: Position, key: str = "") -> str:
     except (OSError, ValueError) as error:
         cause = "it is a folder" if os.path.isdir(path) else getattr(error, "strerror", error)
         hint = "give a file's path" + (", counted from the file that names it" if key else "")
+        if os.path.isdir(path) and not key:
+            hint = f"name the specs in it: {os.path.join(path, '*.yaml')}"
         raise refusal(named_at, "unreadable-file", f"cannot read {path}: {cause}", hint, key) from None
     if len(raw) > MAX_BYTES:
         hint = "check that this is the file you meant"

@@ -6,13 +6,14 @@ name: my-job
 output_root: /data/runs
 
 cluster:
-  hardware: a2                  # a2, a2-32g or a3
+  hardware: a2                  # a2 or a2-32g (910B), or a3 (910C)
 
 model:
   path: /models/Qwen3-4B        # a folder on the node, or a hub id
 
 data:
   path: /data/train.jsonl       # rows with a `prompt` and a `label`
+  # prompt_suffix: ' Put your final answer in \\boxed{}.'   # unless the prompts ask for that already
   chat_template: {enable_thinking: false}
 
 reward: math                    # reads the last \\boxed{} of a response
@@ -43,6 +44,7 @@ model:
 
 data:
   path: /data/train.jsonl       # rows with a `prompt` and a `label`
+  # prompt_suffix: ' Put your final answer in \\boxed{}.'   # unless the prompts ask for that already
 
 reward: deepscaler              # reads the \\boxed{} answer that follows </think>
 

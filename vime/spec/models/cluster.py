@@ -86,7 +86,7 @@ class Ports(Section):
 
 class Cluster(Section):
     hardware: Annotated[Literal["a2", "a2-32g", "a3", "cpu"], ANY_CASE] = required(
-        "a2 (8 x 64 GB), a2-32g (8 x 32 GB), a3 (16 x 64 GB) or cpu (2 stand-in devices)."
+        "a2 (910B, 8 x 64 GB), a2-32g (910B, 8 x 32 GB), a3 (910C, 16 x 64 GB) or cpu (2 stand-in devices)."
     )
     devices_per_node: int = derived("Devices to use on each node. Default: the hardware's.", ge=1, le=64)
     devices: DeviceIds = derived("The device ids to use on every node, ascending. Default: from 0 up.")

@@ -32,7 +32,7 @@ def models_by_key(job: Job) -> dict[str, str]:
     return {key: path for path, key in keys.items()}
 
 
-def _node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
+def node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
     paths = {"output_root": job.output_root, **_each("python_path", job.python_path)}
     paths |= {key: path for key, path in models_by_key(job).items() if is_folder(path)}
     if job.hardware.is_ascend:
@@ -132,7 +132,7 @@ def relative_path(job: Job) -> Problems:
     """
     where = "in a container" if job.container else "under Slurm" if job.cluster.slurm else None
     where = where or ("on several nodes" if len(node_sizes(job)) > 1 else None)
-    for keys, path in _node_paths(job):
+    for keys, path in node_paths(job):
         if path == "~" or path.startswith("~/"):
             yield error(keys, f"the ~ in {path} is not expanded", "write the whole path")
         elif where and not posixpath.isabs(path):

@@ -22,6 +22,9 @@ SHELL_NAMES = re.compile(
     r"|PS[0-4]|OPT(ARG|ERR|IND)|EPOCH(REALTIME|SECONDS)|FUNC(NAME|NEST)|PIPESTATUS|DIRSTACK|HISTCMD|CDPATH"
     r"|GLOBIGNORE|EXECIGNORE|POSIXLY_CORRECT|TMOUT|job_dir|docker_args|flag"
 )
+# What a script assigns before it hands the launching shell's variables on. `env` is exported later, by launch.sh.
+_DOCKER_SCRIPT_NAMES = {"container", "image", "problems", "mounts", "device", "npu_smi", "name", "running", "hub"}
+_SLURM_SCRIPT_NAMES = {"submitted", "flags", "second_node", "second_host", "task"}
 NEVER_READ = {
     *("HYDRA_FULL_ERROR", "ATB_LLM_LCOC_ENABLE", "RAY_DISABLE_SIGINT_OVERRIDE", "SLIME_SCRIPT_TRAIN_BACKEND"),
     *("RAY_DEBUG_POST_MORTEM_DISABLED", "RAY_PORT", "RAY_DASHBOARD_PORT", "RAY_AGENT_PORT"),
@@ -45,9 +48,18 @@ def _named(job: Job) -> list[tuple[str, str]]:
     return [(f"env.{name}", name) for name in job.env] + secrets
 
 
+def _script_that_overwrites(job: Job, key: str, name: str) -> str | None:
+    is_secret = key.startswith("secrets")
+    if is_secret and job.container and name in _DOCKER_SCRIPT_NAMES:
+        return "docker.sh"
+    if is_secret and job.cluster.slurm and name in _SLURM_SCRIPT_NAMES:
+        return "job.sbatch"
+    return "train.sh" if job.runtime == "upstream" and name == "flags" else None
+
+
 @rule("error")
 def reserved_variable(job: Job) -> Problems:
-    """A variable is one that vime derives, or that steers bash.
+    """A variable is one that vime derives, that steers bash, or that the job's scripts use themselves.
 
     Devices, ports, addresses and interfaces differ from node to node and follow from `cluster`, while
     `env` is the same everywhere. vime's other variables, such as HCCL_CONNECT_TIMEOUT, may be replaced.
@@ -66,6 +78,10 @@ def reserved_variable(job: Job) -> Problems:
             yield error(key, f"vime decides {name} as the job starts", "remove it")
         elif SHELL_NAMES.fullmatch(name):
             yield error(key, f"{name} would change how the launch scripts run", "choose another name")
+        elif script := _script_that_overwrites(job, key, name):
+            yield error(
+                key, f"{script} has a variable {name} of its own, and would overwrite it", "choose another name"
+            )
 
 
 @rule("error")

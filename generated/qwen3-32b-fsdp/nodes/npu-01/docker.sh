@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Starts the container of qwen3-32b-fsdp on npu-01, runs launch.sh in it, and exits as that does.
-# Usage: docker.sh [--fresh] [--accept-changes] [--detach]
+# Usage: docker.sh [--fresh] [--accept-changes] [--detach], or docker.sh --check to only check this host
 # Written by vime 0.1.0: change the spec and compile again, rather than this file.
 set -euo pipefail
 
@@ -71,6 +71,7 @@ if [[ -n ${problems[*]} ]]; then
 	printf 'error: %s\n' "${problems[@]}" >&2
 	exit 1
 fi
+[[ " $* " != *" --check "* ]] || exit 0
 
 mkdir -p -- /shared/runs/qwen3-32b-fsdp
 add_mount rw /shared/runs/qwen3-32b-fsdp
