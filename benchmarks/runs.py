@@ -1,0 +1,106 @@
+"""Runs the addition job with vime or with TRL, and keeps what each step measured."""
+
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+
+import psutil
+
+from benchmarks.figures import Figure
+from vime.runtime.data.dataset import Dataset
+from vime.runtime.data.order import rows_at
+from vime.runtime.devices.cpu.memory import KEEP_FREED_MEMORY
+from vime.runtime.metrics import Metrics, read_metrics
+from vime.runtime.output import Output
+from vime.runtime.supervisor.network import free_port_block
+from vime.runtime.tokenizer import load_tokenizer
+from vime.spec.job_file import JobFile
+from vime.spec.loader import load
+
+ADDITION = "specs/addition.yaml"
+PEER_PYTHON = ".venv-peer/bin/python"
+TIMED_STEPS = slice(1, 6)  # steps 2 to 6: the first warms up, and later ones have learnt to be brief
+MEMORY_SECONDS = 5  # reading PSS is slow, and memory that is freed is kept, so a peak lasts
+SIX_STEPS = ["train.steps=6", "checkpoint=false"]
+TRL_PASS = 16  # samples in one of TRL's forward and backward passes
+
+Visit = Callable[[psutil.Process], None]
+
+
+@dataclass(frozen=True)
+class Run:
+    steps: list[Metrics]
+    peak_bytes: int  # PSS, over all processes
+
+    def median(self, name: str) -> float:
+        return float(median(step[name] for step in self.steps[TIMED_STEPS]))
+
+    def total(self, name: str) -> float:
+        return float(sum(step.get(name, 0) for step in self.steps))
+
+    def learning_figure(self, work: str) -> Figure:
+        fives = [fmean(step["reward"] for step in self.steps[at : at + 5]) for at in range(0, len(self.steps), 5)]
+        measured = ", ".join(f"{reward:.2f}" for reward in fives)
+        if gaps := [step["logprob_gap"] for step in self.steps if "logprob_gap" in step]:
+            measured += f"; largest `logprob_gap` {max(gaps):.1e}"
+        return Figure(f"{work}, five steps at a time", measured)
+
+    def phases_figure(self, work: str) -> Figure:
+        seconds = (f"{self.median(f'{phase}_seconds'):.2f} s" for phase in ("rollout", "train", "sync"))
+        return Figure(f"{work}: generating, training, syncing", ", ".join(seconds))
+
+
+def speed_figure(work: str, slow: Run, fast: Run, target: float) -> Figure:
+    seconds = [run.median("step_seconds") for run in (slow, fast)]
+    tokens = [run.median("response_tokens") for run in (slow, fast)]
+    basis = "{:.1f} s, {:.1f} s; responses of {:.0f} and {:.0f} tokens".format(*seconds, *tokens)
+    return Figure.at_least(work, seconds[0] / seconds[1], target, basis)
+
+
+def run_vime(folder: Path, changes: Sequence[str], visit: Visit | None = None) -> Run:
+    """`visit` is called, every few seconds, with each of the job's processes."""
+    settings = [f"output_root={folder}", f"cluster.ports.base={free_port_block()}", *changes]
+    command = [sys.executable, "-m", "vime", "run", ADDITION, *(f"--set={setting}" for setting in settings)]
+    peak_bytes, output = _watch(command, {}, folder, visit), Output(folder / "addition")
+    for weights in filter(Path.exists, [output.checkpoints, output.model]):
+        shutil.rmtree(weights)
+    return Run(read_metrics(output.metrics), peak_bytes)
+
+
+def run_trl(folder: Path, changes: Sequence[str], micro_batch: int) -> Run:
+    job = load(ADDITION, changes).job
+    data = Dataset(job.data, load_tokenizer(job.model.path))
+    positions = [step * job.rollout.prompts_per_step for step in range(job.train.steps or 0)]
+    prompts = [data[row] for position in positions for row in rows_at(job, len(data), position)]
+    folder.mkdir(parents=True)
+    (folder / "job.json").write_text(JobFile.of(job).to_json())
+    (folder / "rows.json").write_text(json.dumps([{"prompt": p.messages, "label": p.label} for p in prompts]))
+    command = [PEER_PYTHON, "-P", str(Path(__file__).with_name("trl_trainer.py")), str(folder), str(micro_batch)]
+    peak_bytes = _watch(command, KEEP_FREED_MEMORY | {"HF_HUB_DISABLE_TELEMETRY": "1"}, folder)
+    return Run(read_metrics(folder / "metrics.jsonl"), peak_bytes)
+
+
+def _watch(command: list[str], env: Mapping[str, str], folder: Path, visit: Visit | None = None) -> int:
+    """Runs `command` to its end, and returns the most memory that it and its descendants held."""
+    folder.mkdir(parents=True, exist_ok=True)
+    log, peak_bytes, env = folder / "output.log", 0, {**os.environ, **env}
+    with log.open("w") as output, psutil.Popen(command, env=env, stdout=output, stderr=output) as root:
+        while root.poll() is None:
+            num_bytes = 0
+            for process in [root, *root.children(recursive=True)]:
+                with suppress(psutil.Error, OSError):  # it has just ended
+                    num_bytes += process.memory_full_info().pss
+                    if visit:
+                        visit(process)
+            peak_bytes = max(peak_bytes, num_bytes)
+            time.sleep(MEMORY_SECONDS)
+    if root.returncode:
+        raise SystemExit(f"a benchmark's job failed; see {log}")
+    return peak_bytes
