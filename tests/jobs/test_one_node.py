@@ -213,12 +213,12 @@ def test_a_failed_evaluation_loses_neither_the_checkpoint_before_it_nor_its_line
     assert_same_learning(metrics[1:], unbroken.job.metrics)
 
 
-@pytest.mark.slow
 def test_overlap_is_one_step_stale_and_resumes_as_it_would_have_gone_on(workspace, unbroken):
     whole, stopped = (workspace({"train.steps": 6, "train.overlap": True}) for _ in range(2))
     whole.start().assert_succeeds()
     first, *later = (line["logprob_gap"] for line in whole.metrics)
     assert first < 1e-5 < 0.01 < min(later)
+    assert ["lookahead_seconds" in line for line in whole.metrics] == [True] * 5 + [False]
     assert_same_learning(whole.metrics[:1], unbroken.job.metrics[:1])
 
     hold, script = stopped.hold_after(2), stopped.start()
@@ -229,3 +229,19 @@ def test_overlap_is_one_step_stale_and_resumes_as_it_would_have_gone_on(workspac
     assert script.wait() == 1
     assert re.search("resuming from step [2-5]", stopped.start().assert_succeeds().text)
     assert_same_learning(stopped.metrics, whole.metrics)
+
+
+@pytest.mark.slow
+def test_a_stop_keeps_the_update_even_if_the_overlapping_rollout_never_ends(workspace):
+    job = workspace({"train.steps": 6, "train.overlap": True})
+    hold, script = job.hold_after(2), job.start()
+    job.wait_for_step(2, script)
+    wait_for((job.folder / "held").exists, "the rollout of step 4")
+    script.process.terminate()
+    assert script.wait() == 1
+    assert re.search("step 3 is saved.*drawn anew", script.last_lines)
+    hold.unlink()
+    job.start().assert_succeeds()
+    assert [line["step"] for line in job.metrics] == [1, 2, 3, 4, 5, 6]
+    assert [line["logprob_gap"] < 1e-5 for line in job.metrics] == [True, False, False, True, False, False]
+    assert all(line["peak_memory_bytes"] and line["step_seconds"] for line in job.metrics)

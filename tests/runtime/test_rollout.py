@@ -92,6 +92,28 @@ def test_a_hook_written_for_slime_keeps_its_habits(sampled):
     assert len({(s.response, s.reward) for s in samples}) == 1 and samples[0].reward == 0.5
 
 
+def test_passes_that_run_at_once_share_one_limit_on_samples_in_flight(model, engines, tmp_path, monkeypatch):
+    monkeypatch.setattr("vime.runtime.rollout.SAMPLES_IN_FLIGHT_PER_ENGINE", 3)
+    rows = str(write_rows(tmp_path / "eval.jsonl", ROWS))
+    job, in_flight = job_on(model, tmp_path, {"eval": {"data": {"a": rows, "b": rows}}}), [0]
+
+    async def evaluate():
+        async with EnginePool(engines) as pool, aclosing(Inputs.load(job)) as inputs:
+            generate = pool.generate
+
+            async def counting(*request):
+                in_flight.append(in_flight[-1] + 1)
+                completion = await generate(*request)
+                in_flight.append(in_flight[-1] - 1)
+                return completion
+
+            pool.generate = counting
+            return await Sampler(job, inputs, pool, Manifest(settings={})).evaluate()
+
+    assert list(asyncio.run(evaluate())) == ["eval/a", "eval/b"]
+    assert max(in_flight) == 3
+
+
 def test_each_evaluation_set_has_its_own_columns_and_reward(model, engines, tmp_path, monkeypatch):
     (tmp_path / "eval_hooks.py").write_text("def score(args, sample): return sample.response_length * sample.label")
     monkeypatch.syspath_prepend(tmp_path)

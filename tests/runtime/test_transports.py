@@ -137,6 +137,24 @@ def test_a_sender_holds_one_bucket_at_a_time(engines, placement, kind):
     assert 4 < max(counts) <= 6  # a bucket, the tensor that did not fit, and the one being made
 
 
+def test_the_next_bucket_is_gathered_while_the_engines_load_the_last(engines):
+    is_gathered, waits, load = threading.Event(), [], engines[0].load
+
+    def load_slowly(worker, **bucket):
+        load(worker, **bucket)
+        waits.append(is_gathered.wait(10))
+
+    def export():
+        yield from ((name, torch.zeros(1)) for name in "abc")
+        is_gathered.set()
+
+    engines[0].load = load_slowly
+    transport = gloo.GlooBroadcast(two_engines_of_two_devices("decoupled"), 0, bucket_bytes=8)
+    transport.connect([engine.endpoint for engine in engines])
+    transport.send(export())
+    assert waits == [True] * 4  # two buckets for two workers, all loaded by the time that `send` returns
+
+
 def test_a_colocated_engine_that_no_rank_would_serve_is_refused():
     compiled = make_job_file({"placement": "colocated", "train.devices": 1, "rollout.devices": 2})
     with pytest.raises(JobError, match="no trainer rank on its device"):

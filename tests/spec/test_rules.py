@@ -85,6 +85,7 @@ FAULTY = [
     (DENSE, {"rollout.engine_args": {"block-size": 1, "block_size": 1}}, "error derived-argument rollout.engine_args.block_size"),
     (DENSE, {"container.args": ["--ipc=host", "--net=host"]}, "error derived-argument container.args.1"),
     (DENSE, {"container.mounts": ["/a:ro", "/b:/b:z"]}, "error path-syntax container.mounts.1"),
+    (DENSE, {"train.recompute": "none", "train.backend_args.recompute_num_layers": 2}, "error unused-setting train.backend_args.recompute_num_layers"),
     (DENSE, {"upstream.args": ["--x"]}, "error unused-setting upstream.args"),
     (DENSE, {"model.architecture": shape(model_type="gemma")}, "warning unknown-architecture model.architecture"),
     (DENSE, COLOCATED | {"model.architecture": shape(), "rollout.devices_per_engine": 8}, "error engine-heads rollout.devices_per_engine"),

@@ -11,6 +11,7 @@ async def score(args, sample):
     """Varies from sample to sample, so that every step moves the weights."""
     status = Path(args.job.output, "status.json")
     while Path(f"hold-after-{json.loads(status.read_text())['step']}").exists():
+        Path("held").touch()
         await asyncio.sleep(0.05)
     if Path("raise").exists() and sample.label == 7:
         raise ValueError("no sevens")

@@ -1,5 +1,6 @@
 """Taking turns on the device, exporting, and what the megatron trainer refuses."""
 
+import contextlib
 import json
 import math
 import re
@@ -13,7 +14,9 @@ from tests.support.parity import PlainGrpo, assert_step_matches, largest_differe
 from tests.support.ranks import ForkedRanks, RankError
 from vime.runtime.errors import JobError
 from vime.runtime.trainers.megatron.architecture import read_config
+from vime.runtime.trainers.megatron.provider import make_provider
 from vime.runtime.transports.base import buckets
+from vime.spec.rules.settings import DERIVED_BACKEND_ARGS
 
 EVERYTHING = {"weights", "gradients", "moments", "reference"}
 
@@ -134,6 +137,24 @@ def test_backend_arguments_reach_the_model(models):
 )
 def test_bad_backend_arguments_are_refused(models, arguments, message):
     assert_refused(megatron_job(models["dense"], 1, {"train.backend_args": arguments}), f".*{message}")
+
+
+def taken_by_the_trainer(rank, names):
+    trainer, taken = rank.trainer, []
+    for name in names:
+        train = trainer.job.train.model_copy(update={"backend_args": {name: getattr(trainer.provider, name)}})
+        job, original = trainer.job.model_copy(update={"train": train}), trainer.original
+        with contextlib.suppress(JobError):
+            make_provider(original.bridge, original.config, job, rank.device.prepare_megatron())
+            taken.append(name)
+    return taken
+
+
+@pytest.mark.heavy
+def test_lint_refuses_no_backend_argument_that_the_trainer_would_take(models):
+    names = [*DERIVED_BACKEND_ARGS["megatron"], "recompute_method"]
+    with ForkedRanks(megatron_job(models["moe"], 1, {"train.recompute": "full"})) as ranks:
+        assert ranks.call(taken_by_the_trainer, names) == [["recompute_method"]]
 
 
 @pytest.mark.heavy

@@ -42,7 +42,7 @@ DERIVED_BACKEND_ARGS: dict[str, dict[str, str | None]] = {
         "virtual_pipeline_model_parallel_size": "train.parallel",
         "calculate_per_token_loss": "algorithm.loss_average",
         "variable_seq_lengths": None,
-        **dict.fromkeys(("recompute_granularity", "recompute_method", "recompute_num_layers"), "train.recompute"),
+        "recompute_granularity": "train.recompute",
         **dict.fromkeys(("bf16", "fp16", "params_dtype", "pipeline_dtype"), "model.dtype"),
         **dict.fromkeys(_MEGATRON_SHAPE, "model.path"),
     },
@@ -52,6 +52,11 @@ DERIVED_BACKEND_ARGS: dict[str, dict[str, str | None]] = {
         "gradient_checkpointing": "train.recompute",
         **dict.fromkeys(set(Architecture.model_fields) - {"max_position_embeddings", "rope_scaling"}, "model.path"),
     },
+}
+# Megatron's settings that refine one kind of train.recompute.
+ONLY_WITH_RECOMPUTE = {
+    **dict.fromkeys(("recompute_method", "recompute_num_layers", "distribute_saved_activations"), "full"),
+    "recompute_modules": "selective",
 }
 _DERIVED_DOCKER_FLAGS = {"--name", "--net", "--network", "--entrypoint", "--restart"}
 
@@ -151,6 +156,10 @@ def unused_setting(job: Job) -> Problems:
     if job.rollout.generate_args and not job.rollout.generate and not getattr(job.reward, "function", None):
         message = "no function would read rollout.generate_args"
         yield error("rollout.generate_args", message, "set rollout.generate, or remove them")
+    for name, needed in ONLY_WITH_RECOMPUTE.items() if job.train.backend == "megatron" else ():
+        if name in job.train.backend_args and job.train.recompute != needed:
+            message = f"{name} does nothing unless train.recompute is {needed}"
+            yield error(f"train.backend_args.{name}", message, f"remove it, or set train.recompute: {needed}")
     if not job.algorithm.kl_loss_coef:
         message, hint = "no reference model is loaded while kl_loss_coef is 0", "raise algorithm.kl_loss_coef"
         if job.model.reference != job.model.weights:

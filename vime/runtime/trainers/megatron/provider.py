@@ -15,6 +15,7 @@ from vime.runtime.devices.base import MegatronAdapter
 from vime.runtime.errors import JobError
 from vime.runtime.trainers.megatron.architecture import architecture_settings
 from vime.spec.models import Job
+from vime.spec.rules.settings import ONLY_WITH_RECOMPUTE
 
 REQUIRED = {
     "variable_seq_lengths": True,
@@ -32,12 +33,6 @@ REQUIRED = {
     "should_pad_vocab": False,
 }
 DEFAULTS = {"moe_router_dtype": "fp32", "moe_token_dispatcher_type": "alltoall", "attention_softmax_in_fp32": True}
-_ONLY_WITH_RECOMPUTE = {
-    "recompute_method": "full",
-    "recompute_num_layers": "full",
-    "distribute_saved_activations": "full",
-    "recompute_modules": "selective",
-}
 _OTHER_MODEL = re.compile(
     r"activation_func.*|glu_.*|rotary_.*|seq_len_interp.*|no_rope_freq|mrope_.*|qk_.*|softmax_.*|window_.*"
     r"|layernorm_zero.*|apply_(residual|query_key).*|attention_output_gate|multi_latent.*|experimental_.*"
@@ -116,7 +111,7 @@ def _check_name(name: str, provider: Any, derived: dict[str, Any]) -> None:
         raise JobError(f"{key} belongs to a part of Megatron that vime does not use; remove it")
     if name.startswith("moe_") and not provider.num_moe_experts:
         raise JobError(f"{key} does nothing, since the model has no experts; remove it")
-    if (needed := _ONLY_WITH_RECOMPUTE.get(name)) and needed != provider.recompute_granularity:
+    if (needed := ONLY_WITH_RECOMPUTE.get(name)) and needed != provider.recompute_granularity:
         raise JobError(f"{key} does nothing unless train.recompute is {needed}")
 
 

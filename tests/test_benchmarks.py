@@ -1,0 +1,58 @@
+"""The benchmarks' instruments work, and what they measure without a clock holds."""
+
+import asyncio
+import importlib
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import balance, driver, loss_memory
+from benchmarks.__main__ import NAMES
+from benchmarks.curve import learning_curve
+from benchmarks.figures import in_new_process, table
+from benchmarks.runs import Run, speed_figure
+from tests.support.models import make_model
+
+
+def run_of(*seconds):
+    return Run([{"step_seconds": s, "response_tokens": 10, "reward": 0.5} for s in seconds], peak_bytes=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_name_is_a_benchmark(name):
+    assert callable(importlib.import_module(f"benchmarks.{name}").measure)
+
+
+def test_a_speed_is_the_median_of_steps_2_to_6_and_a_miss_is_said():
+    slow, fast = run_of(99, 8, 9, 10, 11, 12, 99, 99), run_of(1, 4, 4, 4, 4, 4, 1, 1)
+    rows = table([speed_figure("a", slow, fast, 2), speed_figure("b", slow, fast, 3)]).splitlines()[2:]
+    assert rows == [
+        "| a | **2.50** (10.0 s, 4.0 s; responses of 10 and 10 tokens) | at least 2: met |",
+        "| b | **2.50** (10.0 s, 4.0 s; responses of 10 and 10 tokens) | at least 3: **missed** |",
+    ]
+
+
+def test_the_curve_of_a_run_that_takes_twice_as_long_is_twice_as_wide():
+    picture = ElementTree.fromstring(learning_curve({"a": run_of(30, 30), "b": run_of(60, 60)}))
+    assert [line.get("points") for line in picture.iterfind("{*}polyline")] == [
+        "172.0,94.0 308.0,94.0",
+        "308.0,94.0 580.0,94.0",
+    ]
+
+
+def test_eight_ranks_compute_about_equally_many_tokens(tmp_path):
+    assert next(balance.measure(tmp_path)).target == "at most 1.05: met"
+
+
+@pytest.mark.heavy
+def test_the_loss_takes_far_less_memory_than_whole_logits():
+    chunked, whole = (in_new_process(loss_memory.peak_bytes, is_chunked, 2048, 16) for is_chunked in (True, False))
+    assert whole > 2 * 4 * 2048 * loss_memory.VOCABULARY
+    assert chunked < whole / 4
+
+
+@pytest.mark.heavy
+def test_the_driver_bounds_its_requests_in_flight(tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "REPLY_SECONDS", 3)
+    model = make_model(tmp_path / "model", vocab_size=49_152)
+    assert 256 < asyncio.run(driver.cost_of_step(tmp_path, 1024, str(model))).most_in_flight <= 512
