@@ -10,5 +10,5 @@ rollout:
   max_response_tokens: 16
 train:
   steps: 25
-  max_tokens_per_device: 512
+  max_tokens_per_device: 1024
   optimizer: {lr: 1e-5}
