@@ -11,7 +11,7 @@ from benchmarks.runs import SIX_STEPS, TRL_PASS, Run, run_trl, run_vime, speed_f
 
 def measure(folder: Path) -> Iterator[Figure]:
     ours = run_vime(folder / "vime", [])
-    sync = sync_figure("Weight sync over a bare broadcast", ours)
+    sync = sync_figure("Weight sync over a bare broadcast", ours, folder)
     # TRL's default is a step's 64 samples in one pass. Smaller passes take less memory.
     peers = {
         "one pass of 64": run_trl(folder / "trl-whole", SIX_STEPS, 64),
@@ -19,6 +19,8 @@ def measure(folder: Path) -> Iterator[Figure]:
     }
     for name, run in peers.items():
         yield speed_figure(f"Addition: TRL's step, in {name}, over vime's", run, ours, 3)
+    slow, fast = sum(peer.learning_seconds), sum(ours.learning_seconds)
+    yield Figure(f"The same over all {len(ours.steps)} steps", f"{slow / fast:.2f} ({slow:.0f} s, {fast:.0f} s)")
     for name, run in peers.items():
         basis = f"{ours.peak_bytes / 1e9:.1f} GB, {run.peak_bytes / 1e9:.1f} GB"
         yield Figure.at_most(f"Addition: memory over TRL's, in {name}", ours.peak_bytes / run.peak_bytes, 1, basis)

@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -12,29 +14,28 @@ from benchmarks.figures import Figure
 from benchmarks.runs import ADDITION, Run
 from vime.runtime.hugging_face import load_model
 from vime.runtime.model_files import model_folder
-from vime.runtime.supervisor.network import free_port_block
+from vime.runtime.supervisor.plan import SCRATCH_VARIABLE
 from vime.runtime.transports.gloo import join_group
 from vime.spec.loader import load
 
 ROUNDS = 9
 
 
-def sync_figure(work: str, run: Run) -> Figure:
+def sync_figure(work: str, run: Run, folder: Path) -> Figure:
     model = load(ADDITION).job.model
     num_bytes = sum(weight.nbytes for weight in load_model(model_folder(model.path), model.dtype).parameters())
-    ours, bare = run.median("sync_seconds"), broadcast_seconds(num_bytes)
+    ours, bare = run.median("sync_seconds"), broadcast_seconds(num_bytes, folder)
     return Figure.at_most(work, ours / bare, 1.5, f"{ours:.3f} s, {bare:.3f} s for {num_bytes / 1e6:.0f} MB")
 
 
-def broadcast_seconds(num_bytes: int) -> float:
-    port = free_port_block()
+def broadcast_seconds(num_bytes: int, folder: Path) -> float:
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        return max(pool.map(_take_part, [0, 1], [port] * 2, [num_bytes] * 2))
+        return max(pool.map(partial(_take_part, num_bytes, folder), [0, 1]))
 
 
-def _take_part(rank: int, port: int, num_bytes: int) -> float:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    group, tensor, seconds = join_group("127.0.0.1", port, rank, 2), torch.ones(num_bytes, dtype=torch.uint8), []
+def _take_part(num_bytes: int, folder: Path, rank: int) -> float:
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", SCRATCH_VARIABLE: str(folder)}  # they meet through a file there
+    group, tensor, seconds = join_group("127.0.0.1", 0, rank, 2), torch.ones(num_bytes, dtype=torch.uint8), []
     for _ in range(ROUNDS):
         group.barrier().wait()
         start = time.monotonic()

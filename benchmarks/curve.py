@@ -10,7 +10,7 @@ GREY = "#848d97"
 
 
 def learning_curve(runs: dict[str, Run]) -> str:
-    minutes = max(run.total("step_seconds") for run in runs.values()) / 60
+    minutes = max(sum(run.learning_seconds) for run in runs.values()) / 60
 
     def x(minute: float) -> float:
         return round(LEFT + minute / minutes * (WIDTH - LEFT - 60), 1)
@@ -26,7 +26,7 @@ def learning_curve(runs: dict[str, Run]) -> str:
         parts.append(f'<text x="{x(minute)}" y="{BOTTOM + 16}" text-anchor="middle">{minute}</text>')
     parts.append(f'<text x="{x(minutes / 2)}" y="{HEIGHT - 4}" text-anchor="middle">minutes of training</text>')
     for (name, run), colour in zip(runs.items(), COLOURS, strict=True):
-        ends = accumulate(step["step_seconds"] / 60 for step in run.steps)
+        ends = accumulate(seconds / 60 for seconds in run.learning_seconds)
         points = [(x(end), y(step["reward"])) for end, step in zip(ends, run.steps, strict=True)]
         line = " ".join(f"{across},{up}" for across, up in points)
         parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')

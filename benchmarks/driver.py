@@ -13,12 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from aiohttp import web
 
-from benchmarks.figures import Figure, in_new_process
+from benchmarks.figures import Figure, in_new_process, watch_memory
 from benchmarks.runs import ADDITION
 from vime.runtime.algorithm.batch import Floats, UpdateResult
 from vime.runtime.algorithm.step import Shares, train_step
 from vime.runtime.checkpoints.manifest import Manifest
-from vime.runtime.devices.cpu.memory import take_peak_memory
 from vime.runtime.engines.endpoint import Endpoint
 from vime.runtime.engines.pool import GENERATE, EnginePool
 from vime.runtime.inputs import Inputs
@@ -58,6 +57,7 @@ async def cost_of_step(folder: Path, num_samples: int, model: str | None = None)
         "cluster.devices_per_node": 9,
         "rollout.prompts_per_step": num_samples // 8,
         "rollout.max_response_tokens": RESPONSE_TOKENS,
+        "algorithm.entropy_coef": 0.001,  # or these responses, which all score 0, would be skipped
         "train.devices": 8,
         "train.max_tokens_per_device": 8192,
     }
@@ -81,10 +81,9 @@ def _drive(compiled: JobFile, endpoint: Endpoint) -> tuple[float, int]:
         await train_step(_Ranks(), compiled, groups, lr=0)
 
     inputs = Inputs.load(compiled.job)
-    take_peak_memory()
-    before, start = take_peak_memory(), time.process_time()
+    growth, start = watch_memory(), time.process_time()
     asyncio.run(step())
-    return time.process_time() - start, take_peak_memory() - before
+    return time.process_time() - start, growth()
 
 
 class _Engine:

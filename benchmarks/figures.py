@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple, Self, TypeVar
 
+from vime.runtime.devices.cpu.memory import take_peak_memory
+
 T = TypeVar("T")
 
 
@@ -29,6 +31,13 @@ def _verdict(is_met: bool) -> str:
 def table(figures: Iterable[Figure]) -> str:
     rows = [("Work", "Measured", "Target"), ("---",) * 3, *figures]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def watch_memory() -> Callable[[], int]:
+    """The function that it returns gives this process's peak since now, above its size now."""
+    take_peak_memory()
+    before = take_peak_memory()
+    return lambda: take_peak_memory() - before
 
 
 def in_new_process(function: Callable[..., T], *args: Any) -> T:

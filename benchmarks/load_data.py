@@ -5,10 +5,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.figures import Figure, in_new_process
+from benchmarks.figures import Figure, in_new_process, watch_memory
 from benchmarks.runs import ADDITION
 from vime.runtime.data.dataset import Dataset
-from vime.runtime.devices.cpu.memory import take_peak_memory
 from vime.runtime.tokenizer import load_tokenizer
 from vime.spec.loader import load
 from vime.spec.models.inputs import Data
@@ -27,6 +26,6 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 def _load(path: Path) -> str:
     tokenizer = load_tokenizer(load(ADDITION).job.model.path)
-    before, start = take_peak_memory(), time.process_time()
+    growth, start = watch_memory(), time.process_time()
     Dataset(Data(path=str(path), max_prompt_tokens=1024), tokenizer, reward="math")
-    return f"{time.process_time() - start:.0f} CPU-seconds, {(take_peak_memory() - before) / 1e6:.0f} MB of memory"
+    return f"{time.process_time() - start:.0f} CPU-seconds, {growth() / 1e6:.0f} MB of memory"

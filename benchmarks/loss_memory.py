@@ -6,10 +6,9 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
-from benchmarks.figures import Figure, in_new_process
+from benchmarks.figures import Figure, in_new_process, watch_memory
 from vime.runtime.algorithm.log_probs import token_log_probs
 from vime.runtime.algorithm.loss import LossInputs, grpo_loss
-from vime.runtime.devices.cpu.memory import take_peak_memory
 from vime.spec.models.training import Algorithm
 
 NUM_TOKENS, VOCABULARY, WIDTH = 8192, 151_936, 2560  # Qwen3-4B
@@ -27,10 +26,10 @@ def peak_bytes(is_chunked: bool, num_tokens: int, width: int) -> int:
     hidden.normal_().requires_grad_()
     weight.normal_(std=0.02).requires_grad_()
     targets, ones = torch.randint(VOCABULARY, [num_tokens]), torch.ones(num_tokens)
-    before = take_peak_memory()
+    growth = watch_memory()
     if is_chunked:
         log_probs, entropy = token_log_probs(hidden, weight, targets, 1.0)
     else:  # at its leanest: no entropy and no temperature
         log_probs, entropy = -cross_entropy((hidden @ weight.T).float(), targets, reduction="none"), ones
     grpo_loss(log_probs, entropy, LossInputs(ones, ones, None, None), Algorithm(clip_high=0.2))[0].backward()
-    return take_peak_memory() - before
+    return growth()

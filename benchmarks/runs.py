@@ -26,8 +26,8 @@ from vime.spec.loader import load
 
 ADDITION = "specs/addition.yaml"
 PEER_PYTHON = ".venv-peer/bin/python"
-TIMED_STEPS = slice(1, 6)  # steps 2 to 6: the first warms up, and later ones have learnt to be brief
-MEMORY_SECONDS = 5  # reading PSS is slow, and memory that is freed is kept, so a peak lasts
+TIMED_STEPS = slice(1, 6)  # steps 2 to 6: the first warms up, and later ones have many flat groups, which vime skips
+MEMORY_SECONDS = 5  # reading PSS is slow, and the allocator keeps most of a peak
 SIX_STEPS = ["train.steps=6", "checkpoint=false"]
 TRL_PASS = 16  # samples in one of TRL's forward and backward passes
 
@@ -45,6 +45,11 @@ class Run:
     def total(self, name: str) -> float:
         return float(sum(step.get(name, 0) for step in self.steps))
 
+    @property
+    def learning_seconds(self) -> list[float]:
+        """Each step's, without its checkpoint."""
+        return [step["step_seconds"] - step.get("save_seconds", 0) for step in self.steps]
+
     def learning_figure(self, work: str) -> Figure:
         fives = [fmean(step["reward"] for step in self.steps[at : at + 5]) for at in range(0, len(self.steps), 5)]
         measured = ", ".join(f"{reward:.2f}" for reward in fives)
@@ -54,7 +59,8 @@ class Run:
 
     def phases_figure(self, work: str) -> Figure:
         seconds = (f"{self.median(f'{phase}_seconds'):.2f} s" for phase in ("rollout", "train", "sync"))
-        return Figure(f"{work}: generating, training, syncing", ", ".join(seconds))
+        flat = fmean(step["flat_groups"] for step in self.steps[TIMED_STEPS])
+        return Figure(f"{work}: generating, training, syncing", f"{', '.join(seconds)}; {flat:.0%} flat groups")
 
 
 def speed_figure(work: str, slow: Run, fast: Run, target: float) -> Figure:

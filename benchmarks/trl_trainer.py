@@ -16,11 +16,13 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 # By path, since this environment has no vime.
-last_number = runpy.run_path(str(Path(__file__).parents[1] / "vime/runtime/rewards/answers.py"))["last_number"]
+ANSWERS = runpy.run_path(str(Path(__file__).parents[1] / "vime/runtime/rewards/answers.py"))
 
 
 def score(completions: list[Any], label: list[str], **unused: Any) -> list[float]:
-    return [float(last_number(chat[-1]["content"]) == wanted) for chat, wanted in zip(completions, label, strict=True)]
+    """vime's last_number."""
+    numbers = (ANSWERS["as_number"](ANSWERS["last_number"](chat[-1]["content"]) or "") for chat in completions)
+    return [float(number == int(wanted)) for number, wanted in zip(numbers, label, strict=True)]
 
 
 class MetricsWriter(TrainerCallback):

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.specs import make_job_file
 from vime.runtime.algorithm import log_probs
 from vime.runtime.algorithm.advantages import advantages, plan_updates
 from vime.runtime.algorithm.batch import PromptGroup, Response
 from vime.runtime.algorithm.loss import LossInputs, grpo_loss
-from vime.runtime.algorithm.packing import Packer, count_tokens
+from vime.runtime.algorithm.packing import Packer
 from vime.runtime.algorithm.schedule import learning_rate
 from vime.runtime.sample import Sample
 from vime.spec.models.training import Algorithm, Optimizer
@@ -56,15 +57,21 @@ def test_packing_keeps_every_response_once_within_the_budget_and_balances_eight_
     batches = [batch for share in shares for batch in share if batch.responses[0].weights is None]
     packed = [(id(g.prompt), id(r)) for batch in batches for g in batch.groups for r in g.responses]
     assert sorted(packed) == sorted((id(g.prompt), id(r)) for g in groups for r in g.responses)
-    assert all(sum(map(count_tokens, b.groups)) <= 4096 or len(b.responses) == 1 for b in batches)
-    loads = [sum(count_tokens(g) for batch in share for g in batch.groups) for share in shares]
+    assert all(sum(map(packer.count_tokens, b.groups)) <= 4096 or len(b.responses) == 1 for b in batches)
+    loads = [sum(packer.count_tokens(g) for batch in share for g in batch.groups) for share in shares]
     assert max(loads) / np.mean(loads) < 1.05
 
 
-def test_the_copies_of_a_long_prompts_keys_count_against_the_budget():
+@pytest.mark.parametrize(
+    ("backend", "context", "sizes"),
+    [("fsdp", 1, [5, 3]), ("megatron", 1, [5, 3]), ("fsdp", 2, [5, 3]), ("megatron", 2, [2] * 4)],
+)
+def test_the_copies_of_a_long_prompts_keys_count_against_the_budget(backend, context, sizes):
     group = PromptGroup(np.zeros(800, np.int64), [Response(np.zeros(10, np.int64), 0, None) for _ in range(8)])
-    [batches] = Packer(1, 1200).pack([group])
-    assert [len(batch.responses) for batch in batches] == [4, 4]  # 800 + 3 x 100 + 4 x 10
+    train = {"backend": backend, "devices": context, "max_tokens_per_device": 1250 // context, "steps": 1}
+    changes = {"cluster.devices_per_node": 3, "train": train, "train.parallel.context": context}
+    [batches] = Packer.of(make_job_file(changes)).pack([group])
+    assert [len(batch.responses) for batch in batches] == sizes  # 800 + 4 x 100 + 50, or 800 + 400 + 20
 
 
 @pytest.mark.parametrize(
@@ -118,3 +125,10 @@ def test_chunked_log_probs_and_entropy_equal_whole_logits_with_their_gradients(m
     torch.testing.assert_close(
         *(torch.autograd.grad((side * mix).sum(), [hidden, weight]) for side in (chunked, expected))
     )
+
+
+def test_a_rank_with_nothing_to_score_gets_a_gradient_of_zeros_without_an_empty_product(monkeypatch):
+    monkeypatch.delattr(torch, "mm")
+    hidden, weight = torch.zeros(0, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+    log_probs.token_log_probs(hidden, weight, torch.zeros(0, dtype=torch.long), 1)[0].sum().backward()
+    assert weight.grad.equal(torch.zeros(50, 8))

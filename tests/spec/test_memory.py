@@ -106,3 +106,17 @@ def test_fsdp_shards_16_bytes_a_parameter_and_4_of_the_reference():
     offloaded = changes | {"train.offload": {"optimizer": True, "reference": True}}
     assert estimate(memory.training, offloaded, DENSE).state == 0
     assert estimate(memory.host, offloaded, DENSE).state == 4_022_468_096 * 20
+
+
+def test_layers_that_megatron_is_told_not_to_recompute_are_counted_whole():
+    def activations(recompute, **arguments):
+        changes = {"train.recompute": recompute, "train.backend_args": arguments}
+        return estimate(memory.training, changes, DENSE).parts["activations"]
+
+    full, layer = activations("full"), activations("none") / 36
+    one_input = (full - layer) / 36
+    assert activations("full", recompute_method="block", recompute_num_layers=36) == full
+    assert activations("full", recompute_method="block", recompute_num_layers=12) == pytest.approx(
+        25 * layer + 12 * one_input
+    )
+    assert activations("full", recompute_num_layers=4) == pytest.approx(4 * layer + 9 * one_input)

@@ -4,11 +4,13 @@ import argparse
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from vime.runtime import RUNTIME_MODULES
+
 if TYPE_CHECKING:
     from vime.spec.models import Job
 
 _MODULES_OF_EXTRA = {
-    "runtime": ("ray", "torch", "transformers", "aiohttp"),
+    "runtime": RUNTIME_MODULES,
     "import": ("tree_sitter", "tree_sitter_bash"),
 }
 

@@ -1,7 +1,6 @@
 """The training loop."""
 
 from vime.runtime.run import Run
-from vime.runtime.step import Step
 
 
 async def train(run: Run) -> None:
@@ -9,7 +8,7 @@ async def train(run: Run) -> None:
     if run.is_unfinished(run.trained):
         await run.finish(run.trained)
 
-    for step in map(Step, range(run.trained.number + 1, run.num_steps + 1)):
+    for step in run.steps_to_do():
         with step.timing("rollout"):
             await run.sample(step)
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -49,6 +50,11 @@ class Run:
         if start.step and Manifest.read(saved).settings == start.settings:
             self.sampler.lookahead = load_lookahead(saved)
 
+    def steps_to_do(self) -> Iterator[Step]:
+        """Each one's clock starts where the last one's stopped, so that no second goes uncounted."""
+        for number in range(self.trained.number + 1, self.num_steps + 1):
+            yield Step(number, started_at=self.trained.ended_at or time.monotonic())
+
     async def sample(self, step: Step) -> None:
         step.groups = await self._unless_stopped(self.sampler.sample(step.number))
         step.metrics |= rollout_metrics(step.groups)
@@ -94,7 +100,7 @@ class Run:
         if self._is_evaluated(step):
             with step.timing("eval"):
                 step.metrics |= await self._unless_stopped(self.sampler.evaluate())
-        self.journal.record(step.line(), step.groups)
+        self.journal.record(step.end(), step.groups)
 
     def is_unfinished(self, step: Step) -> bool:
         """At a start: step 0 awaits its evaluation, or the last run ended between a checkpoint and its line."""
@@ -130,7 +136,7 @@ class Run:
         work, stopping = asyncio.ensure_future(generating), asyncio.ensure_future(self.stop.wait())
         try:
             await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
-            if is_lookahead:
+            if is_lookahead and self.job.checkpoint:
                 await asyncio.wait([work], timeout=LOOKAHEAD_PATIENCE_SECONDS)
             if work.done() and (is_lookahead or not self.stop.is_set()):
                 return work.result()

@@ -15,6 +15,7 @@ class Step:
     metrics: Metrics = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)  # none in step 0, or in a step that an earlier run began
     started_at: float = field(default_factory=time.monotonic)
+    ended_at: float | None = None
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -23,8 +24,9 @@ class Step:
         name = f"{phase}_seconds"
         self.metrics[name] = round(self.metrics.get(name, 0) + time.monotonic() - start, 4)
 
-    def line(self) -> Metrics:
-        """For metrics.jsonl. A step that an earlier run began has only the times that its checkpoint kept."""
+    def end(self) -> Metrics:
+        """Returns its line. A step that an earlier run began has only the times that its checkpoint kept."""
+        self.ended_at = time.monotonic()
         phases = sum(self.metrics.get(f"{phase}_seconds", 0) for phase in PHASES)
-        seconds = time.monotonic() - self.started_at if self.groups else phases
+        seconds = self.ended_at - self.started_at if self.groups else phases
         return {"step": self.number, **self.metrics, **({"step_seconds": round(seconds, 4)} if self.number else {})}

@@ -165,7 +165,7 @@ def _megatron(job: Job, shape: Architecture, counts: list[int], stage: int) -> P
         "gradients": held * 4,
         "optimizer": 0 if train.offload.optimizer else owned * optimizer_bytes,
         "reference": held * size * _has_resident_reference(job),
-        "activations": _activations(job, shape, len(layers) * (parallel.pipeline - stage)),
+        "activations": _activations(job, shape, len(layers), batches_in_flight=parallel.pipeline - stage),
         "logits": _logits(job, shape) * (stage == parallel.pipeline - 1),
         "overhead": DEVICE_OVERHEAD * job.hardware.is_ascend,
     }
@@ -196,7 +196,7 @@ def _tokens_per_device(job: Job) -> float:
     return max(job.train.max_tokens_per_device, longest_sample(job) / job.train.parallel.context)
 
 
-def _activations(job: Job, shape: Architecture, layers_in_flight: int) -> float:
+def _activations(job: Job, shape: Architecture, num_layers: int, batches_in_flight: int = 1) -> float:
     parallel, size = job.train.parallel, _item_size(job)
     queries, keys = (n * shape.head_dim for n in (shape.num_attention_heads, shape.num_key_value_heads))
     width = shape.expert_size * (shape.num_experts_per_tok or 1) if shape.num_experts else shape.intermediate_size
@@ -206,14 +206,24 @@ def _activations(job: Job, shape: Architecture, layers_in_flight: int) -> float:
     split = (3 * (queries + keys) + 4 * width + routed) * size
     split += (queries + keys) * norm_bytes * shape.family.has_qk_norm
     layer = (2 * stream * norm_bytes + split / parallel.tensor) * ACTIVATION_OVERHEAD
+    whole, inputs, at_once = _recomputation(job, num_layers)
+    return _tokens_per_device(job) * (batches_in_flight * (whole * layer + inputs * stream * size) + at_once * layer)
+
+
+def _recomputation(job: Job, num_layers: int) -> tuple[int, int, int]:
+    """How many layers a micro-batch keeps whole, how many inputs it keeps, and how many layers it redoes at once."""
     # Fused attention keeps no score matrix, so selective recomputation has nothing more to drop.
     if job.train.recompute != "full":
-        return _tokens_per_device(job) * layers_in_flight * layer
-    return _tokens_per_device(job) * (layers_in_flight * stream * size + layer)
+        return num_layers, 0, 0
+    given = job.train.backend_args.get("recompute_num_layers")
+    count = max(min(given, num_layers), 1) if isinstance(given, int) else 1
+    if job.train.backend_args.get("recompute_method") == "block":
+        return num_layers - count, count, 1
+    return 0, -(-num_layers // count), count
 
 
 def _logits(job: Job, shape: Architecture) -> float:
-    """A chunk's logits and the output matrix's gradient, in float32."""
+    """A chunk's logits, and the output matrix's gradient at its largest, in float32."""
     rows = shape.vocab_size / job.train.parallel.tensor
     chunk = min(_tokens_per_device(job) * rows, LOGITS_PER_CHUNK)
     return 4 * (LOGITS_COPIES * chunk + rows * shape.hidden_size)

@@ -128,6 +128,7 @@ def test_backend_arguments_reach_the_model(models):
         ({"rotary_base": 5}, "is set by vime, to 1000000"),
         ({"moe_router_score_function": "sigmoid"}, "another model than the engines run"),
         ({"virtual_pipeline_model_parallel_size": 2}, "that vime does not use"),
+        ({"fine_grained_activation_offloading": True}, "that vime does not use"),
         ({"deterministic_mode": "very"}, "is 'very': .*boolean"),
         ({"recompute_num_layers": 2}, "does nothing unless train.recompute is full"),
         ({"moe_router_dtype": "fp64"}, "the model has no experts"),

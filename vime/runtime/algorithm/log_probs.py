@@ -42,7 +42,7 @@ def token_log_probs(
 
 def _slices(length: int, other_length: int) -> Iterator[slice]:
     """Of one axis of the logits, each making a chunk with the whole of the other."""
-    size = max(LOGITS_PER_CHUNK // max(other_length, 1), 1)
+    size = max(LOGITS_PER_CHUNK // other_length, 1)
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
@@ -81,6 +81,8 @@ class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_log_probs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, columns, is_local, entropy, log_total = ctx.saved_tensors
+        if not len(hidden):  # a product over no tokens need not write its result
+            return torch.zeros_like(hidden), torch.zeros_like(weight), None, None, None
         d_chosen = (torch.zeros_like(entropy) if d_log_probs is None else d_log_probs).unsqueeze(1)
         d_hidden, d_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
         # By slices of the vocabulary, so that each row of the large gradient is written once.

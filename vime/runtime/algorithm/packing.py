@@ -25,24 +25,44 @@ class _Piece(NamedTuple):
 class Packer:
     num_replicas: int
     budget: int  # tokens in a micro-batch; a longer sample goes alone
+    copy_cost: float = KEY_COPY_COST  # what each further response to a prompt adds, as a share of that prompt
 
     @classmethod
     def of(cls, compiled: JobFile) -> Self:
         train = compiled.job.train
-        budget = train.max_tokens_per_device * train.parallel.context
-        return cls(compiled.layout.data_parallel, budget)
+        context = train.parallel.context
+        # Each of Megatron's context ranks copies the keys for two chunks of a response. Ulysses splits one copy.
+        copies = 2 * context if train.backend == "megatron" and context > 1 else 1
+        return cls(compiled.layout.data_parallel, train.max_tokens_per_device * context, min(copies * KEY_COPY_COST, 1))
 
     def pack(self, groups: list[PromptGroup]) -> list[list[MicroBatch]]:
         """Each replica's micro-batches. All get equally many, and at least one."""
         limit = self.budget
         if self.num_replicas > 1:
-            total = sum(map(count_tokens, groups))
+            total = sum(map(self.count_tokens, groups))
             limit = min(limit, total // (self.num_replicas * PIECES_PER_REPLICA))
-        pieces = [piece for group in groups for piece in _cut(group, limit)]
+        pieces = [piece for group in groups for piece in self._cut(group, limit)]
         pieces.sort(key=lambda piece: -piece.num_tokens)
         replicas = [self._fill(share) for share in self._deal(pieces)]
         count = max(1, *map(len, replicas))
         return [batches + [MicroBatch.filler() for _ in range(count - len(batches))] for batches in replicas]
+
+    def count_tokens(self, group: PromptGroup) -> int:
+        """What a group takes of a micro-batch's budget."""
+        copies = (len(group.responses) - 1) * int(len(group.prompt) * self.copy_cost)
+        return len(group.prompt) + copies + sum(len(response.tokens) for response in group.responses)
+
+    def _cut(self, group: PromptGroup, limit: int) -> Iterator[_Piece]:
+        first, *others = group.responses
+        responses, size = [first], len(group.prompt) + len(first.tokens)
+        for response in others:
+            if size + (more := int(len(group.prompt) * self.copy_cost) + len(response.tokens)) <= limit:
+                responses.append(response)
+                size += more
+            else:
+                yield _Piece(size, PromptGroup(group.prompt, responses))
+                responses, size = [response], len(group.prompt) + len(response.tokens)
+        yield _Piece(size, PromptGroup(group.prompt, responses))
 
     def _deal(self, pieces: list[_Piece]) -> list[list[_Piece]]:
         """Longest first, each to the replica with the least so far."""
@@ -66,26 +86,3 @@ class Packer:
             batches[index].groups.append(piece.group)
             bisect.insort(rooms, (room - piece.num_tokens, index))
         return batches
-
-
-def count_tokens(group: PromptGroup) -> int:
-    """What a group takes of a micro-batch's budget."""
-    copies = (len(group.responses) - 1) * _copy_tokens(group)
-    return len(group.prompt) + copies + sum(len(response.tokens) for response in group.responses)
-
-
-def _copy_tokens(group: PromptGroup) -> int:
-    return int(len(group.prompt) * KEY_COPY_COST)
-
-
-def _cut(group: PromptGroup, limit: int) -> Iterator[_Piece]:
-    first, *others = group.responses
-    responses, size = [first], len(group.prompt) + len(first.tokens)
-    for response in others:
-        if size + (more := _copy_tokens(group) + len(response.tokens)) <= limit:
-            responses.append(response)
-            size += more
-        else:
-            yield _Piece(size, PromptGroup(group.prompt, responses))
-            responses, size = [response], len(group.prompt) + len(response.tokens)
-    yield _Piece(size, PromptGroup(group.prompt, responses))

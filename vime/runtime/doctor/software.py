@@ -5,13 +5,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from vime import __version__
+from vime.runtime import RUNTIME_MODULES
 from vime.runtime.devices.ascend import versions
 from vime.runtime.doctor.base import Problems, Site, error, warning
 
 IMAGE_CANN = (9, 0)
 FIRST_CANN_WITH_IPC = (8, 3)
 
-_RUNTIME_MODULES = ("ray", "torch", "transformers", "aiohttp", "numpy", "safetensors")
 _BACKEND_MODULES = {"megatron": ("megatron.core", "megatron.bridge"), "vllm": ("vllm",)}
 
 
@@ -43,7 +43,7 @@ def check_cann(site: Site) -> Problems:
 
 
 def missing_runtime() -> list[str]:
-    return [name for name in _RUNTIME_MODULES if not _is_installed(name)]
+    return [name for name in RUNTIME_MODULES if not _is_installed(name)]
 
 
 def check_packages(site: Site) -> Problems:

@@ -59,4 +59,4 @@ class Pack:
     ) -> tuple[Tensor, Tensor]:
         """The log-probability and the entropy at each owned token, from the hidden states at `predicting`."""
         log_probs, entropy = token_log_probs(hidden, weight, self.targets, temperature, shard)
-        return log_probs[self.predictions], entropy[self.predictions]
+        return log_probs.index_select(0, self.predictions), entropy.index_select(0, self.predictions)

@@ -52,6 +52,11 @@ def describe(bucket: NamedTensors) -> dict[str, Any]:
     }
 
 
+def announced(update_info: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that `describe` wrote."""
+    return {field: update_info[field] for field in describe([])}
+
+
 def allocate(
     names: list[str], dtype_names: list[str], shapes: list[list[int]], into: Mapping[str, Tensor] | None = None
 ) -> Iterator[tuple[str, Tensor]]:

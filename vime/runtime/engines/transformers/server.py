@@ -14,6 +14,7 @@ from vime.runtime.engines.pool import GENERATE
 from vime.runtime.engines.transformers.decoding import Sampling, Sequence, generate
 from vime.runtime.hugging_face import checkpoint_views
 from vime.runtime.transports import gloo, shared_memory
+from vime.runtime.transports.base import announced
 
 # A step's requests come in a burst. A batch starts once none has come for this long.
 QUIET_SECONDS = 0.02
@@ -148,11 +149,10 @@ class Server:
         return web.Response()
 
     def _receive(self, info: dict[str, Any]) -> None:
-        announced = {field: info[field] for field in ("names", "dtype_names", "shapes")}
         if "handle" in info:
-            bucket = shared_memory.receive(info["handle"], **announced, into=self.weights)
+            bucket = shared_memory.receive(info["handle"], **announced(info), into=self.weights)
         else:
-            bucket = gloo.receive(self.group, **announced, into=self.weights)
+            bucket = gloo.receive(self.group, **announced(info), into=self.weights)
         for name, tensor in bucket:
             if name not in self.weights or self.weights[name].shape != tensor.shape:
                 raise ValueError(f"the model has no {name} of shape {list(tensor.shape)}")

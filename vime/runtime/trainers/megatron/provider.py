@@ -45,6 +45,7 @@ _BYPASSED = re.compile(
     r"|.*init.*|.*_func|.*_spec|timers|seq_length|make_vocab.*|moe_use_legacy.*|transformer_impl|_.*"
     r"|pipeline_model_parallel_(layout|comm.*)|hierarchical_.*|tp_comm_.*|.*cuda_graph.*|.*inference.*"
     r"|flash_decode|enable_autocast|fp32_residual.*|hf_model_id|moe_per_layer_logging"
+    r"|fine_grained_.*|offload_modules|min_offloaded.*"
 )
 
 

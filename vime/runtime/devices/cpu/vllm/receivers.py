@@ -7,7 +7,7 @@ from typing import Any
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
 from vime.runtime.transports import gloo, shared_memory
-from vime.runtime.transports.base import NamedTensors
+from vime.runtime.transports.base import NamedTensors, announced
 
 LoadWeights = Callable[[NamedTensors], None]
 
@@ -17,10 +17,6 @@ class Bucket:
     names: list[str]
     dtype_names: list[str]
     shapes: list[list[int]]
-
-    @property
-    def announced(self) -> dict[str, Any]:
-        return {"names": self.names, "dtype_names": self.dtype_names, "shapes": self.shapes}
 
 
 class Receiver(WeightTransferEngine):
@@ -53,7 +49,7 @@ class GlooReceiver(Receiver):
     def receive_weights(self, update: Update, load_weights: LoadWeights) -> None:
         if update.packed:
             raise ValueError("the gloo backend does not take packed tensors")
-        load_weights(gloo.receive(self.group, **update.announced))
+        load_weights(gloo.receive(self.group, **announced(vars(update))))
 
 
 class SharedMemoryReceiver(Receiver):
@@ -71,4 +67,4 @@ class SharedMemoryReceiver(Receiver):
         """Each update brings its own handle."""
 
     def receive_weights(self, update: Update, load_weights: LoadWeights) -> None:
-        load_weights(shared_memory.receive(update.handle, **update.announced))
+        load_weights(shared_memory.receive(update.handle, **announced(vars(update))))
