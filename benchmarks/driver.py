@@ -20,6 +20,7 @@ from vime.runtime.algorithm.step import Shares, train_step
 from vime.runtime.checkpoints.manifest import Manifest
 from vime.runtime.engines.endpoint import Endpoint
 from vime.runtime.engines.pool import GENERATE, EnginePool
+from vime.runtime.garbage import collect_rarely
 from vime.runtime.inputs import Inputs
 from vime.runtime.metrics import rollout_metrics
 from vime.runtime.sampler import Sampler
@@ -80,6 +81,7 @@ def _drive(compiled: JobFile, endpoint: Endpoint) -> tuple[float, int]:
         rollout_metrics(groups)
         await train_step(_Ranks(), compiled, groups, lr=0)
 
+    collect_rarely()  # as the driver does
     inputs = Inputs.load(compiled.job)
     growth, start = watch_memory(), time.process_time()
     asyncio.run(step())

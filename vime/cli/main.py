@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from vime import __version__
 from vime.cli.common import CommandError
+from vime.runtime.garbage import collect_rarely
 
 # Each module has `configure(parser)` and `run(args) -> exit code`.
 COMMANDS = {
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _tune_process(command: str) -> None:
-    gc.set_threshold(100_000)  # at the default, collecting takes a good part of the time of a large spec
+    collect_rarely()
     if command in _SPEC_COMMANDS:
         # Or Python's exit would search every imported module for cycles, in memory that is about to go anyway.
         atexit.register(gc.freeze)

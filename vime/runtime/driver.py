@@ -20,6 +20,7 @@ from vime.runtime.engines.pool import EnginePool
 from vime.runtime.entry import START_FILE, reporting_verdict
 from vime.runtime.errors import CrashError
 from vime.runtime.flat_groups import FlatGroupsWatch
+from vime.runtime.garbage import collect_rarely
 from vime.runtime.inputs import Inputs
 from vime.runtime.journal import Journal, start_logging
 from vime.runtime.loop import train
@@ -80,6 +81,7 @@ async def _unless_an_engine_dies(work: Coroutine[Any, Any, int], servers: Engine
 
 
 def main(job_file: Path, attempt: str) -> None:
+    collect_rarely()
     compiled = JobFile.read(job_file)
     output = Output.of(compiled.job)
     start_logging(output)

@@ -1,6 +1,5 @@
 """Puts Ray actors where the layout says, and turns their failures into a job's errors."""
 
-import gc
 import os
 import pkgutil
 import sys
@@ -12,6 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vime.runtime.errors import CrashError, JobError
+from vime.runtime.garbage import collect_rarely
 from vime.runtime.output import Output
 from vime.spec.job_file import JobFile
 from vime.spec.layout import node_resource
@@ -59,7 +59,7 @@ class ActorDied(CrashError):
 class _Holder:
     def __init__(self, log: str) -> None:
         self.log = log
-        gc.set_threshold(100_000)  # at the default, collecting takes a tenth of the time that imports do
+        collect_rarely()
         descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         for stream in (sys.stdout, sys.stderr):
             os.dup2(descriptor, stream.fileno())
