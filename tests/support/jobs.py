@@ -98,6 +98,7 @@ class Workspace:
             "reward": {"function": "hooks.score"},
             "python_path": [str(self.inputs)],
             "rollout.temperature": 0.8,
+            "train.optimizer.eps": 1e-4,  # as in PARITY_JOB: runs on different layouts must not part ways by rounding
             "env.OMP_NUM_THREADS": "1",
         }
         self.compile(changes)
