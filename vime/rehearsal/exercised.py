@@ -5,7 +5,7 @@ from collections import Counter
 from vime.rehearsal.hook import STAND_IN_REWARD, Record, Settings
 from vime.rehearsal.shrink import DEGREES
 from vime.rehearsal.table import Rows
-from vime.spec.layout import Layout
+from vime.spec.layout import num_replicas
 from vime.spec.models import Job
 from vime.spec.models.inputs import CustomReward
 
@@ -14,7 +14,7 @@ def features(job: Job) -> Rows:
     train, rollout = job.train, job.rollout
     trainer = {
         train.backend: True,
-        "data parallelism": Layout.of(job).data_parallel > 1,
+        "data parallelism": num_replicas(job) > 1,
         **{f"{name} parallelism": getattr(train.parallel, name) > 1 for name in DEGREES},
         "sequence parallelism": train.parallel.sequence,
         f"{train.recompute} recomputation": train.recompute != "none",

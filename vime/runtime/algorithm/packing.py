@@ -49,14 +49,17 @@ class Packer:
 
     def count_tokens(self, group: PromptGroup) -> int:
         """What a group takes of a micro-batch's budget."""
-        copies = (len(group.responses) - 1) * int(len(group.prompt) * self.copy_cost)
+        copies = (len(group.responses) - 1) * self._copy_tokens(group)
         return len(group.prompt) + copies + sum(len(response.tokens) for response in group.responses)
+
+    def _copy_tokens(self, group: PromptGroup) -> int:
+        return int(len(group.prompt) * self.copy_cost)
 
     def _cut(self, group: PromptGroup, limit: int) -> Iterator[_Piece]:
         first, *others = group.responses
         responses, size = [first], len(group.prompt) + len(first.tokens)
         for response in others:
-            if size + (more := int(len(group.prompt) * self.copy_cost) + len(response.tokens)) <= limit:
+            if size + (more := self._copy_tokens(group) + len(response.tokens)) <= limit:
                 responses.append(response)
                 size += more
             else:
