@@ -15,7 +15,7 @@ from vime.importers.launch import is_credential_name
 from vime.spec.backends.upstream import known_flags
 from vime.spec.loading.placeholders import has_placeholder, is_placeholder, placeholder
 from vime.spec.loading.tree import Bare
-from vime.spec.models.defaults import CLIP_HIGH
+from vime.spec.models.algorithm import preset
 
 _CLIP = 0.2  # both frameworks' default, and vime's for the lower side
 
@@ -144,7 +144,7 @@ def import_clipping(options: Options, low_name: str, high_name: str, high_follow
     """Imports the clip range. clip_high is written unless both are vime's defaults, or it would follow clip_low."""
     low = options.copy(low_name, "algorithm.clip_low", _CLIP)
     high = options.value(high_name, "algorithm.clip_high", low if high_follows_low else _CLIP)
-    if (low, high) != (_CLIP, CLIP_HIGH):
+    if (low, high) != (_CLIP, preset("grpo").clip_high):
         options.draft.set("algorithm.clip_high", high, options.if_default(high_name))
 
 

@@ -10,6 +10,7 @@ from vime import __version__
 from vime.spec import InputError
 from vime.spec.models import Job
 from vime.spec.models.base import Section
+from vime.spec.models.defaults import with_defaults
 from vime.spec.planning.layout import Layout
 
 FORMAT_VERSION = 1
@@ -40,7 +41,8 @@ class JobFile(Section):
                     f"{path} has format {version}, and vime {__version__} reads format {FORMAT_VERSION}; "
                     f"install vime {data['vime_version']}, which compiled it"
                 )
-            return cls.model_validate(data)
+            stored = cls.model_validate(data)
+            return stored.model_copy(update={"job": with_defaults(stored.job)})  # for keys newer than the file
         except OSError as error:
             raise JobFileError(f"cannot read {path}: {error.strerror}; {_WHICH_FILE}") from None
         except (ValidationError, ValueError, KeyError, TypeError) as error:

@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 from vime.spec.backends.upstream import IMAGES, SOURCE_FOLDER
 from vime.spec.families.presets import find_preset
 from vime.spec.models import Job
+from vime.spec.models.algorithm import Algorithm, Correction, preset
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.base import Section
 from vime.spec.models.cluster import Cluster, Container, Node, port_range
 from vime.spec.models.inputs import Eval, EvalSet
-from vime.spec.models.training import Algorithm, Train
+from vime.spec.models.training import Train
 from vime.spec.models.values import MAX_COUNT
 
 S = TypeVar("S", bound=Section)
 
 MAX_PROMPT_TOKENS = 1024
-CLIP_HIGH = 0.28
 
 
 def with_defaults(job: Job) -> Job:
@@ -37,10 +37,10 @@ def with_defaults(job: Job) -> Job:
         devices=train.devices if job.is_colocated else max(num_devices - train.devices, 1),
         max_context_tokens=data.max_prompt_tokens + max(response_tokens, eval_tokens or 0),
     )
-    preset = find_preset(job.model.path)
+    known_model = find_preset(job.model.path)
     model = _fill(
         job.model,
-        architecture=preset and Architecture.from_config(preset.config),
+        architecture=known_model and Architecture.from_config(known_model.config),
         dtype="bfloat16" if is_ascend else "float32",
         weights=job.model.path,
     )
@@ -52,7 +52,7 @@ def with_defaults(job: Job) -> Job:
         "data": data,
         "rollout": rollout,
         "train": train,
-        "algorithm": _algorithm(job.algorithm),
+        "algorithm": _algorithm(job),
         "eval": job.eval and _eval(job, job.eval),
     }
     return job.model_copy(update=sections)
@@ -117,8 +117,14 @@ def _train(job: Job, num_devices: int) -> Train:
     return train.model_copy(update={"parallel": _fill(train.parallel, sequence=train.parallel.tensor > 1)})
 
 
-def _algorithm(algorithm: Algorithm) -> Algorithm:
-    return _fill(algorithm, clip_high=algorithm.clip_low if "clip_low" in algorithm.model_fields_set else CLIP_HIGH)
+def _algorithm(job: Job) -> Algorithm:
+    algorithm = job.algorithm
+    if algorithm.name == "grpo":
+        algorithm = _fill(algorithm, clip_high=algorithm.clip_low)
+    is_corrected = job.train.overlap and job.runtime == "bundled"
+    algorithm = _fill(algorithm, **dict(preset(algorithm.name), correction=Correction() if is_corrected else False))
+    fifth = max(job.rollout.max_response_tokens // 5, 1)
+    return with_values(algorithm, {"overlong": algorithm.overlong and _fill(algorithm.overlong, buffer_tokens=fifth)})
 
 
 def _eval(job: Job, evaluation: Eval) -> Eval:
@@ -131,5 +137,6 @@ def _eval(job: Job, evaluation: Eval) -> Eval:
         evaluation.model_copy(update={"data": sets}),
         temperature=job.rollout.temperature,
         top_p=job.rollout.top_p,
+        top_k=job.rollout.top_k,
         max_response_tokens=job.rollout.max_response_tokens,
     )

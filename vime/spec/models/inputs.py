@@ -21,6 +21,7 @@ from vime.spec.models.values import (
     NonEmptyText,
     Paths,
     Text,
+    TopK,
     VariableName,
 )
 
@@ -110,6 +111,7 @@ class Eval(Section):
     samples_per_prompt: Count = key(1, "Responses to each prompt.")
     temperature: Annotated[float, Field(ge=0)] = derived("0 is greedy. Default: rollout.temperature.")
     top_p: float = derived("As rollout.top_p. Default: rollout.top_p.", gt=0, le=1)
+    top_k: TopK = derived("As rollout.top_k. Default: rollout.top_k.")
     max_response_tokens: Count = derived("The longest response. Default: rollout.max_response_tokens.")
 
     @property

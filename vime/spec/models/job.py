@@ -5,27 +5,27 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, WithJsonSchema
 
+from vime.spec.models.algorithm import Algorithm
 from vime.spec.models.base import Section, derived, key, matching, required, section
 from vime.spec.models.cluster import Cluster, Container
 from vime.spec.models.hardware import HARDWARE, Hardware
 from vime.spec.models.inputs import Data, Eval, Model, Reward
 from vime.spec.models.outputs import Checkpoint, Tracking
-from vime.spec.models.training import Algorithm, Rollout, Train
+from vime.spec.models.training import Rollout, Train
 from vime.spec.models.values import (
     ANY_CASE,
     AS_MAP,
-    AS_SCALAR,
     MAP_OR_SCALAR,
     SWITCH,
     Count,
     NonEmptyText,
+    Off,
     Text,
     VariableName,
 )
 
 JobName = Annotated[str, matching(r"[a-z0-9][a-z0-9.-]{0,99}", "lower-case letters, digits, dots and hyphens")]
 VariableValue = Annotated[Text, WithJsonSchema({"type": ["string", "number", "boolean"]})]
-Off = Annotated[Literal[False], AS_SCALAR]
 
 
 class Upstream(Section):
@@ -70,7 +70,7 @@ class Job(Section):
     )
     rollout: Rollout = section(Rollout, "How responses are generated.")
     train: Train = section(Train, "How the model is updated.")
-    algorithm: Algorithm = section(Algorithm, "The loss.")
+    algorithm: Algorithm = section(Algorithm, "Advantages, the loss, and which samples are trained on.")
     eval: Eval | None = key(None, "Held-out sets to score as the job runs.")
     checkpoint: Annotated[Off | Annotated[Checkpoint, AS_MAP], MAP_OR_SCALAR, SWITCH] = section(
         Checkpoint, "When to save, or false for never."

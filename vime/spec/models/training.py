@@ -1,4 +1,4 @@
-"""The `rollout`, `train` and `algorithm` sections."""
+"""The `rollout` and `train` sections."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from vime.spec.models.base import Section, derived, expected, key, matching, section
-from vime.spec.models.values import ANY_CASE, DOTTED_PATH, MAX_COUNT, Arguments, Count, Total
+from vime.spec.models.values import ANY_CASE, DOTTED_PATH, MAX_COUNT, Arguments, Count, Texts, TopK, Total
 
 GenerateHook = Annotated[str, matching(f"multi_agent|{DOTTED_PATH}", "multi_agent or my_module.my_function")]
 
@@ -31,6 +31,8 @@ class Rollout(Section):
     )
     temperature: float = key(1.0, "The sampling temperature. The trainer divides its logits by it too.", ge=0)
     top_p: float = key(1.0, "The cumulative probability for nucleus (top-p) sampling.", gt=0, le=1)
+    top_k: TopK = key(0, "Sample among only this many of the likeliest tokens. 0 or -1 is all.")
+    stop: Texts = key((), "Texts that end a response, in evaluations too. The response keeps the text.")
     memory_fraction: float = key(0.6, "The share of a device's memory that vLLM may use.", gt=0, le=1)
     expert_parallel: bool = key(False, "Use expert parallelism within an engine.")
     eager: bool = key(True, "Run vLLM without graphs, whose replay has failed after weight updates.")
@@ -110,17 +112,3 @@ class Train(Section):
     )
     fused_kernels: bool = key(True, "On Ascend, use fused kernels for RMSNorm, SwiGLU, RoPE and the experts.")
     backend_args: Arguments = key({}, "More settings for the trainer's own model config.")
-
-
-class Algorithm(Section):
-    name: Annotated[Literal["grpo"], ANY_CASE] = key("grpo", "The algorithm.")
-    clip_low: float = key(0.2, "The probability ratio is clipped at 1 - clip_low.", gt=0, le=1)
-    clip_high: float = derived("And at 1 + clip_high. Default: 0.28; clip_low when only that is given.", gt=0)
-    kl_loss_coef: float = key(0.0, "Above 0, the reference is loaded and the KL term is in the loss.", ge=0)
-    kl_type: Annotated[Literal["low_var_kl", "k1", "k2", "k3"], ANY_CASE] = key(
-        "low_var_kl", "The KL estimator. low_var_kl is k3, clamped to 10."
-    )
-    entropy_coef: float = key(0.0, "The weight of the entropy bonus.")
-    loss_average: Annotated[Literal["sample", "token"], ANY_CASE] = key(
-        "sample", "Whether each sample or each token counts equally."
-    )

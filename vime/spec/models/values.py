@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     Discriminator,
@@ -15,7 +16,7 @@ from pydantic import (
 )
 
 from vime.spec.loading.tree import Bare
-from vime.spec.models.base import expected, matching
+from vime.spec.models.base import as_tuple, expected, matching
 
 # A key that takes several shapes is checked against the one that was written, not against all of them.
 AS_MAP, AS_LIST, AS_SCALAR = Tag("<map>"), Tag("<list>"), Tag("<scalar>")
@@ -54,6 +55,7 @@ def _switch(value: Any) -> Any:
 
 
 SWITCH = BeforeValidator(_switch)
+Off = Annotated[Literal[False], AS_SCALAR]
 
 _UNITS = ["B", "KiB", "MiB", "GiB", "TiB"]
 
@@ -75,8 +77,13 @@ MAX_COUNT = 10**9
 Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
 # For a key whose default is a sum or a product of counts.
 Total = Annotated[int, Field(ge=1, le=MAX_COUNT**2)]
+TopK = Annotated[int, Field(ge=-1, le=MAX_COUNT), AfterValidator(lambda count: max(count, 0))]
 Text = Annotated[str, matching(r"[^\0]*", "text without a NUL character")]
 NonEmptyText = Annotated[str, matching(r"[^\0]+", "text that is not empty and has no NUL character")]
+Texts = Annotated[
+    tuple[NonEmptyText, ...],
+    BeforeValidator(as_tuple, json_schema_input_type=NonEmptyText | tuple[NonEmptyText, ...]),
+]
 Paths = Annotated[
     Annotated[NonEmptyText, AS_SCALAR] | Annotated[tuple[NonEmptyText, ...], Field(min_length=1), AS_LIST],
     LIST_OR_SCALAR,
