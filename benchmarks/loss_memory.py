@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from benchmarks.figures import Figure, in_new_process, watch_memory
-from vime.runtime.algorithm.losses import ClippedPolicyLoss, Loss
+from vime.runtime.algorithm.losses import Loss, PpoLoss
 from vime.runtime.trainers.log_probs import token_log_probs
 
 NUM_TOKENS, VOCABULARY, WIDTH = 8192, 151_936, 2560  # Qwen3-4B
@@ -30,5 +30,5 @@ def peak_bytes(is_chunked: bool, num_tokens: int, width: int) -> int:
         log_probs, entropy = token_log_probs(hidden, weight, targets, 1.0)
     else:  # at its leanest: no entropy and no temperature
         log_probs, entropy = -cross_entropy((hidden @ weight.T).float(), targets, reduction="none"), ones
-    Loss((ClippedPolicyLoss(0.2, 0.2),))(log_probs, entropy, {"advantages": ones})["loss"].sum().backward()
+    Loss((PpoLoss(0.2, 0.2),))(log_probs, entropy, {"advantages": ones})["loss"].sum().backward()
     return growth()

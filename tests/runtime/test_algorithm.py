@@ -11,10 +11,11 @@ from benchmarks.in_process import StandInTrainer
 from tests.support.parity import scored
 from tests.support.specs import make_job, make_job_file
 from vime.runtime.algorithm import columns
-from vime.runtime.algorithm.losses import ClippedPolicyLoss, Loss
+from vime.runtime.algorithm.advantages import normalized
+from vime.runtime.algorithm.losses import Loss, PpoLoss
 from vime.runtime.algorithm.schedule import learning_rate
 from vime.runtime.algorithm.step import train_step
-from vime.runtime.algorithm.updates import Algorithm, normalized_advantages
+from vime.runtime.algorithm.updates import Algorithm
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
 from vime.runtime.trainers import log_probs
@@ -22,8 +23,8 @@ from vime.spec.models.training import Optimizer
 
 
 def test_advantages_use_the_sample_deviation_and_a_flat_group_gets_exactly_zero():
-    assert normalized_advantages([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
-    assert normalized_advantages([0.1] * 3) == [0, 0, 0]
+    assert normalized(np.array([1.0, 0, 0, 0]), np.ones(4)) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
+    assert normalized(np.full(3, 0.1), np.ones(3)).tolist() == [0, 0, 0]
 
 
 def test_an_episodes_samples_share_one_samples_weight_and_a_removed_one_has_none():
@@ -53,7 +54,7 @@ def test_a_new_column_is_one_entry_and_reaches_the_trainer_only_if_the_loss_name
 
     monkeypatch.setitem(columns.FROM_SAMPLE, "from_tool", lambda sample: np.array(sample.metadata["from_tool"]))
     assert sent([0, 1]).keys() == {"advantages", "weights"}
-    monkeypatch.setattr(ClippedPolicyLoss, "columns", (*ClippedPolicyLoss.columns, "from_tool"))
+    monkeypatch.setattr(PpoLoss, "columns", (*PpoLoss.columns, "from_tool"))
     assert sent([0, 1])["from_tool"].tolist() == [0, 1]
     with pytest.raises(JobError, match="1 values of from_tool for 2 response tokens"):
         sent([1])
@@ -61,7 +62,9 @@ def test_a_new_column_is_one_entry_and_reaches_the_trainer_only_if_the_loss_name
 
 def test_overlap_refuses_a_sample_without_the_engines_log_probabilities():
     groups = scored([[[Sample(tokens=[9, 1], response_length=1, reward=1)]]])
-    with pytest.raises(JobError, match=r"train\.overlap needs every sample's rollout_log_probs"):
+    with pytest.raises(
+        JobError, match=r"correction, which train\.overlap turns on, needs every sample's rollout_log_probs"
+    ):
         asyncio.run(train_step(StandInTrainer(), make_job_file({"train.overlap": 2}), groups, lr=1))
 
 

@@ -10,11 +10,13 @@ from typing import Protocol
 import numpy as np
 
 from vime.runtime.algorithm.columns import FROM_MODEL, FROM_SAMPLE
+from vime.runtime.algorithm.functions import POLICY_LOSS
 from vime.runtime.algorithm.updates import Algorithm, Update, total_weight
 from vime.runtime.batching.packer import Packer
 from vime.runtime.batching.sequence import Floats, ScoredGroup, Shares, TrainSequence, UpdateResult, sum_terms
 from vime.runtime.system.errors import JobError
 from vime.spec.job_file import JobFile
+from vime.spec.models import Job
 
 _NOTHING_TRAINED = {
     **dict.fromkeys(("loss", "grad_norm"), 0.0),
@@ -47,7 +49,7 @@ async def train_step(ranks: Ranks, compiled: JobFile, groups: list[ScoredGroup],
     metrics = []
     for update, shares in zip(updates, packed, strict=True):
         results = await ranks.update(_with_only(shares, columns), lr)
-        metrics.append(_update_metrics(update, [result for _, result in results]))
+        metrics.append(_update_metrics(compiled.job, update, [result for _, result in results]))
         if shares is packed[0]:
             _set_column(shares, "old_log_probs", [(replica, result.log_probs) for replica, result in results])
     means = {name: fmean(update[name] for update in metrics) for name in metrics[0]}
@@ -81,13 +83,15 @@ def _set_column(shares: Shares, name: str, parts: list[tuple[int, list[Floats]]]
                 sequence.columns[name] = values
 
 
-def _update_metrics(update: Update, results: list[UpdateResult]) -> dict[str, float]:
+def _update_metrics(job: Job, update: Update, results: list[UpdateResult]) -> dict[str, float]:
     terms, grad_norm = sum_terms(result.terms for result in results), results[0].grad_norm
     loss, weight = terms.pop("loss"), total_weight(update)
     if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+        function = job.algorithm.functions.get(POLICY_LOSS)
+        suspect = f"the gradient of the policy loss {function}" if function else "the starting weights"
         raise JobError(
             f"the update is not finite (loss {loss}, gradient norm {grad_norm}), so its "
-            "weights were neither sent nor saved; check the starting weights, or lower train.optimizer.lr"
+            f"weights were neither sent nor saved; check {suspect}, or lower train.optimizer.lr"
         )
     # The other terms are means over the samples that were trained on.
     return {"loss": loss, **{name: value / weight for name, value in terms.items()}, "grad_norm": grad_norm}

@@ -22,6 +22,7 @@ class TrainSequence:
     columns: dict[str, Any] = field(default_factory=dict)  # a value for each response token, or one for all of them
     sample: Sample = field(default_factory=Sample)  # its reward and status, without the per-token lists
     version: int = 0  # the step whose weights generated its episode's oldest token
+    is_filtered: bool = False  # dynamic sampling has left its group out of training
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)
@@ -29,6 +30,12 @@ class TrainSequence:
     def column(self, name: str) -> NDArray[Any]:
         """A value for each response token. Read-only."""
         return np.broadcast_to(self.columns[name], len(self.response))
+
+    @property
+    def num_generated_tokens(self) -> int:
+        """Leaves out inserted text, such as a tool's reply, which is masked and has a log-probability of 0."""
+        has_log_prob = self.columns.get("rollout_log_probs", 0) != 0
+        return int(np.count_nonzero(self.column("loss_mask") | has_log_prob))
 
 
 # All episodes for one prompt, each with the sequences that it produced.
@@ -41,6 +48,10 @@ Shares = list[list[MicroBatch]]
 
 def sequences_of(groups: Iterable[ScoredGroup]) -> list[TrainSequence]:
     return [sequence for group in groups for episode in group for sequence in episode]
+
+
+def is_filtered(group: ScoredGroup) -> bool:
+    return group[0][0].is_filtered
 
 
 @dataclass

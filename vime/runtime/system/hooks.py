@@ -84,6 +84,13 @@ class Hook:
             await asyncio.sleep(0)  # a stop can come between two calls that block
         return result
 
+    def call_plain(self, origin: str, **kwargs: Any) -> Any:
+        """Calls a function that is not async."""
+        try:
+            return self.function(**kwargs)
+        except (Exception, SystemExit) as error:
+            raise self._failure(origin, error) from None
+
     def _failure(self, origin: str, error: BaseException) -> JobError:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from vime.runtime.algorithm.losses import Loss
@@ -63,18 +64,36 @@ class Pack:
         return log_probs.index_select(0, self.predictions), entropy.index_select(0, self.predictions)
 
     def weighted_loss(
-        self, loss: Loss, batch: MicroBatch, log_probs: Tensor, entropy: Tensor
+        self, loss: Loss, batch: MicroBatch, log_probs: Tensor, entropy: Tensor, context: dist.ProcessGroup | None
     ) -> tuple[Tensor, dict[str, float]]:
-        """This rank's part of the update's loss and of its metrics. Sum the gradients over ranks: do not average."""
+        """What this rank differentiates, and its part of the metrics. Sum the gradients over ranks: do not average.
+
+        If the loss needs whole responses, each rank of the `context` group computes all of it, and gets the gradient
+        for its own tokens.
+        """
 
         def gather(name: str) -> Tensor:
             values = np.concatenate([sequence.column(name) for sequence in batch], dtype=np.float32)
-            return torch.from_numpy(values).to(self.owned.device)[self.owned]
+            return torch.from_numpy(values).to(self.owned.device)
 
         columns = {name: gather(name) for name in batch[0].columns}
+        reported: Tensor | slice = slice(None)
+        if loss.needs_whole_responses:
+            lengths = [len(sequence.response) for sequence in batch]
+            log_probs, entropy = (self._whole(values, sum(lengths), context) for values in (log_probs, entropy))
+            columns["lengths"], reported = torch.tensor(lengths), self.owned
+        else:
+            columns = {name: values[self.owned] for name, values in columns.items()}
         per_token, weights = loss(log_probs, entropy, columns), columns["weights"]
-        sums = torch.stack([values.detach() for values in per_token.values()]).mul(weights).sum(dim=1)
+        sums = torch.stack([values.detach() for values in per_token.values()]).mul(weights)[:, reported].sum(dim=1)
         return (per_token["loss"] * weights).sum(), dict(zip(per_token, sums.tolist(), strict=True))
+
+    def _whole(self, values: Tensor, size: int, context: dist.ProcessGroup | None) -> Tensor:
+        """This rank's `values` among those of the other context ranks, which have no gradient here."""
+        whole = values.new_zeros(size).index_copy(0, self.owned, values.detach())
+        if context is not None:
+            dist.all_reduce(whole, group=context)
+        return whole.index_copy(0, self.owned, values)
 
     def spread(self, values: Tensor, batch: MicroBatch) -> Floats:
         """Puts `values` at their places among the batch's response tokens, with zeros where other ranks compute."""

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import Tensor
 
+from vime.runtime.algorithm.functions import POLICY_LOSS
 from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import Floats, MicroBatch, UpdateResult
 from vime.runtime.devices import Device, device_of
@@ -18,6 +19,7 @@ from vime.runtime.models.files import model_folder
 from vime.runtime.models.tokenizer import read_chat_template
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import growth_as_progress, report_progress
+from vime.runtime.system.hooks import add_python_path
 from vime.runtime.trainers.base import Residency, Trainer
 from vime.runtime.trainers.checkpoint import save_blocks
 from vime.runtime.transports.endpoint import Endpoint
@@ -70,6 +72,9 @@ class TrainerRank:
         self.host_group = dist.new_group(backend="gloo", timeout=timeout)  # needs no device memory
         self.trainer = build_trainer(job, self.device)
         self.keep_on_device("everything")
+        if POLICY_LOSS in job.algorithm.functions:
+            add_python_path(job.python_path)
+            Loss.of(job)  # a node that lacks the function fails now, and not after the first rollout
         gc.freeze()  # these objects are permanent, and scanning them would slow down every offload
         return self.trainer.replica
 

@@ -72,7 +72,7 @@ class FsdpTrainer:
         terms, all_log_probs = [], []
         for batch, pack in self._packs(batches):
             log_probs, entropy = self.policy(pack)
-            value, sums = pack.weighted_loss(loss, batch, log_probs, entropy)
+            value, sums = pack.weighted_loss(loss, batch, log_probs, entropy, self.ulysses.group)
             (value * dist.get_world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
             terms.append(sums)
             all_log_probs.append(pack.spread(log_probs, batch))

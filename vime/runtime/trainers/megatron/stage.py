@@ -62,7 +62,8 @@ class Stage:
 
         def finish(hidden: Tensor) -> tuple[Tensor, int, tuple[Floats, dict[str, float]]]:
             log_probs, entropy = self._score(hidden, pack)
-            value, terms = pack.weighted_loss(loss, batch, log_probs, entropy) if loss else (log_probs.sum(), {})
+            group = context if context.size() > 1 else None
+            value, terms = pack.weighted_loss(loss, batch, log_probs, entropy, group) if loss else (log_probs.sum(), {})
             return value, 0, (pack.spread(log_probs, batch), terms)  # 0: no token count
 
         return self._hidden_states(pack), finish
