@@ -69,6 +69,21 @@ VERL = {
     "eval.temperature": 0,
     "eval.at_start": True,
 }
+VERL_WITHOUT_KL = {
+    "placement": "colocated",
+    "cluster.hardware": "a3",
+    "data.label_key": "reward_model.ground_truth",
+    "data.shuffle": True,
+    "rollout.temperature": 1,
+    "train.recompute": "full",
+    "train.optimizer.lr": 1e-6,
+    "train.optimizer.schedule": "constant",
+    "train.optimizer.betas": (0.9, 0.999),
+    "algorithm.advantage": "normalized",
+    "algorithm.correction": False,
+    "algorithm.kl_loss_coef": 0,
+    "algorithm.entropy_coef": 0,
+}
 RUNBOOKS = {
     "qwen3-4b": QWEN3_4B,
     "qwen3-4b-colocated": QWEN3_4B | {"placement": "colocated", "train.devices": 8, "rollout.devices": 8},
@@ -143,14 +158,76 @@ RUNBOOKS = {
         "train.offload.parameters": True,
         "eval.every": 50,
     },
+    "qwen2.5-32b-dapo": VERL_WITHOUT_KL
+    | {
+        "data.max_prompt_tokens": 2048,
+        "reward": "dapo",
+        "rollout.devices_per_engine": 4,
+        "rollout.memory_fraction": 0.9,
+        "rollout.prompts_per_step": 128,
+        "rollout.samples_per_prompt": 16,
+        "rollout.max_response_tokens": 20480,
+        "rollout.engine_args": {"enable_chunked_prefill": True, "max_num_batched_tokens": 2048 + 20480},
+        "train.backend": "fsdp",
+        "train.devices": 32,
+        "train.epochs": 1,
+        "train.samples_per_update": 32 * 16,
+        "train.max_tokens_per_device": (2048 + 20480) // 8,
+        "train.parallel.context": 8,
+        "train.offload.parameters": True,
+        "train.offload.optimizer": True,
+        "train.optimizer.weight_decay": 0.1,
+        "train.optimizer.warmup_steps": 10,
+        "algorithm.policy_loss": "ppo",
+        "algorithm.clip_low": 0.2,
+        "algorithm.clip_high": 0.28,
+        "algorithm.dual_clip": 10,
+        "algorithm.loss_average": "token",
+        "algorithm.dynamic_sampling.max_rounds": 10 * 3,
+        "algorithm.overlong.buffer_tokens": 4096,
+        "algorithm.overlong.penalty": 0.5,  # the script's 1, for rewards that are twice as far apart
+        "algorithm.overlong.mask": False,
+        "eval.every": 5,
+        "eval.at_start": True,
+        "eval.temperature": 1,
+        "eval.top_p": 0.7,
+        "checkpoint.every": 20,
+    },
+    "qwen3-30b-a3b-gspo": VERL_WITHOUT_KL
+    | {
+        "data.max_prompt_tokens": 2048,
+        "reward": "gsm8k",
+        "rollout.devices_per_engine": 8,
+        "rollout.expert_parallel": False,
+        "rollout.memory_fraction": 0.7,
+        "rollout.prompts_per_step": 32,
+        "rollout.samples_per_prompt": 4,
+        "rollout.max_response_tokens": 2048,
+        "train.backend": "megatron",
+        "train.devices": 16,
+        "train.steps": 15,
+        "train.samples_per_update": 16 * 4,
+        "train.max_tokens_per_device": 30720,
+        "train.parallel.tensor": 2,
+        "train.parallel.expert": 8,
+        "train.parallel.expert_tensor": 1,
+        "train.optimizer.weight_decay": 0.01,
+        "algorithm.policy_loss": "gspo",
+        "algorithm.clip_low": 3e-4,
+        "algorithm.clip_high": 4e-4,
+        "algorithm.dual_clip": False,  # verl's GSPO does not read the script's clip_ratio_c
+        "algorithm.loss_average": "sample",
+        "algorithm.dynamic_sampling": False,
+        "algorithm.overlong": False,
+    },
 }
-NODES = {"qwen3-30b-a3b": 2, "qwen3-32b-fsdp": 4}
+NODES = {"qwen3-30b-a3b": 2, "qwen3-32b-fsdp": 4, "qwen2.5-32b-dapo": 2}
 
 each_job = pytest.mark.parametrize("name", RUNBOOKS)
 
 
 def test_every_reference_spec_is_listed_here():
-    assert {path.stem for path in SPECS.glob("qwen3-*.yaml")} == set(RUNBOOKS)
+    assert {path.stem for path in SPECS.glob("qwen*.yaml")} == set(RUNBOOKS)
 
 
 def test_the_specs_lint_together_without_a_finding():
@@ -173,7 +250,7 @@ def test_a_spec_keeps_its_runbooks_settings(name):
 @each_job
 def test_a_job_saves_before_its_end_and_leaves_room_for_its_prompts(name):
     job = load(SPECS / f"{name}.yaml").job
-    assert job.checkpoint.every < (job.train.steps or 350)  # 50 epochs of GSM8K, the shorter of the two
+    assert job.checkpoint.every < (job.train.steps or 350)  # 50 epochs of GSM8K
     assert job.data.max_prompt_tokens >= 512
     assert job.data.max_prompt_tokens + job.rollout.max_response_tokens <= job.rollout.max_context_tokens
 
