@@ -98,6 +98,7 @@ async def run_in_process(
     start = Manifest.model_validate_json((scratch / START_FILE).read_bytes())
     await trainer.start(output.checkpoint(start.step) if start.step else None)
     async with aclosing(inputs), engines:
-        with closing(Journal(output, attempt, start.step, inputs.num_steps, listeners)) as journal:
+        num_steps = inputs.source.num_steps(start.step, start.data_position)
+        with closing(Journal(output, attempt, start.step, num_steps, listeners)) as journal:
             ranks = cast(TrainerGroup, trainer)
             return await run_job(compiled, inputs, ranks, engines, journal, start, stop or asyncio.Event())

@@ -94,15 +94,17 @@ class FreshEngine(EnginePool):
 
 
 def test_a_resumed_job_draws_what_the_unbroken_one_does_and_nothing_of_an_earlier_step(tmp_path):
-    changes = {"rollout.prompts_per_step": 1, "rollout.max_response_tokens": 8}
+    changes = {"rollout.prompts_per_step": 1, "rollout.max_response_tokens": 8, "train.steps": 4}
     job = job_on(make_model(tmp_path / "model"), tmp_path, changes, ROWS[:1])  # every step has the same prompt
 
     async def responses(resumed_from):
         async with aclosing(inputs := Inputs.load(job)):
             episodes = EpisodeRunner(job, inputs.tokenizer, FreshEngine(len(inputs.tokenizer)), inputs.generate)
-            source, steps, groups = inputs.source.starting_at(resumed_from), range(resumed_from + 1, 5), []
-            scheduler = Scheduler(episodes, inputs.reward, source, Buffer(resumed_from), steps)
-            for _ in steps:
+            scheduler, groups = (
+                Scheduler(episodes, inputs.reward, inputs.source, Buffer(job, resumed_from), resumed_from),
+                [],
+            )
+            for _ in range(resumed_from, 4):
                 await scheduler.fill()
                 groups += scheduler.take()
         return [tuple(sequence.response) for sequence in sequences_of(groups)]

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.loop import LoopJob, rows_by_step, staleness_by_step
+from tests.support.loop import LoopJob, faulty, learnt, rows_by_step, slow_trainer, staleness_by_step, stopping_at
 from tests.support.models import make_model
 from tests.support.rollouts import write_rows
 from vime.runtime.output.checkpoints.lookahead import load_lookahead
@@ -45,19 +45,6 @@ def progress(tmp_path, monkeypatch):
     """The file from which the supervisor learns what a job hangs in."""
     monkeypatch.setenv(SCRATCH_VARIABLE, str(tmp_path))
     return tmp_path / PROGRESS_FILE
-
-
-async def slow_trainer(cluster, name, *_):
-    await asyncio.sleep({"train": 100, "token": 1}.get(name, 0))
-
-
-def stopping_at(*event):
-    async def on(cluster, *now):
-        if now[: len(event)] == event:
-            cluster.stop.set()
-        await slow_trainer(cluster, *now)
-
-    return on
 
 
 @pytest.mark.parametrize(
@@ -259,9 +246,6 @@ def test_a_checkpoint_that_fails_fails_the_job_and_leaves_the_earlier_one(job):
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(("event", "saved"), [(("train", 3), 3), (("send", 2), 2), (("score", 100, [4] * 3), 4)])
 def test_a_stopped_job_resumes_to_exactly_what_an_unbroken_one_gives(job, eval_keys, overlap, event, saved):
-    def learnt(run):
-        return run.model, [{k: v for k, v in line.items() if not k.endswith("_seconds")} for line in run.metrics]
-
     keys = {"train.overlap": overlap, "eval": eval_keys["eval"] | {"max_response_tokens": 3}}
     whole, broken = job(keys, "whole"), job(keys, "broken")
     whole.start(slow_trainer)
@@ -316,23 +300,11 @@ def test_a_failure_in_a_step_far_ahead_ends_the_job_without_waiting_for_the_step
 def test_with_any_delays_stops_and_crashes_each_row_is_trained_once_and_no_sample_is_too_old(job, seed):
     rng, overlap = random.Random(seed), seed % 6
 
-    def faulty(after_events, is_stop):
-        async def on(cluster, name, *_):
-            if len(cluster.events) > after_events and is_stop:
-                cluster.stop.set()
-            elif len(cluster.events) > after_events and name == victim:
-                raise CrashError(f"a planted crash in {name}")
-            if name != "save":  # whose thread has a real clock
-                await asyncio.sleep(rng.lognormvariate(0, 2))
-
-        victim = rng.choice(["train", "send", "save", "score", "model"])
-        return on
-
     run = job({"train.overlap": overlap, "train.steps": 12, "checkpoint.every": rng.randint(1, 4)})
     for _ in range(rng.randint(1, 5)):
         with suppress(CrashError):
-            run.start(faulty(rng.randrange(200), is_stop=rng.random() < 0.5))
-    assert run.start(faulty(1e9, is_stop=False)).state == "succeeded"
+            run.start(faulty(rng, rng.randrange(200), is_stop=rng.random() < 0.5))
+    assert run.start(faulty(rng, 1e9, is_stop=False)).state == "succeeded"
     assert rows_by_step(run.model) == ALL_ROWS[:12]
     assert [line["step"] for line in run.metrics] == list(range(1, 13))
     for actual, line in zip(staleness_by_step(run.model), run.metrics, strict=True):

@@ -370,5 +370,5 @@ def test_a_superseded_attempt_writes_nothing(history):
     records.claim(history.output.root, "a later one")
     before = history.files()
     with pytest.raises(JobError, match="a later start has taken over"):
-        journal.record({"step": 0}, [])
+        journal.record({"step": 0}, [], 10)
     assert history.files() == before

@@ -13,6 +13,7 @@ from tests.support.models import make_model, make_tokenizer
 from tests.support.rollouts import ROWS, job_on, roll_out, samples_of, write_rows
 from vime.runtime.driver.evaluator import Evaluator
 from vime.runtime.driver.inputs import Inputs
+from vime.runtime.driver.step import Step
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.rollout.buffer import Buffer
 from vime.runtime.rollout.episodes import EpisodeRunner
@@ -112,7 +113,8 @@ def test_each_evaluation_set_has_its_own_columns_and_reward(model, engines, tmp_
     async def evaluate():
         async with EnginePool(engines) as pool, aclosing(Inputs.load(job)) as inputs:
             episodes = EpisodeRunner(job, inputs.tokenizer, pool, inputs.generate)
-            scheduler = Scheduler(episodes, inputs.reward, inputs.source, Buffer(0), range(0))
-            return await Evaluator(job.eval, inputs, scheduler).evaluate()
+            scheduler = Scheduler(episodes, inputs.reward, inputs.source, Buffer(job, 0), 0)
+            await Evaluator(job.eval, inputs, scheduler).evaluate(step := Step(0, 1))
+            return {name: value for name, value in step.metrics.items() if name != "eval_seconds"}
 
     assert asyncio.run(evaluate()) == {"eval/plain": 0, "eval/own": 1.5}

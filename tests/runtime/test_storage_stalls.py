@@ -35,7 +35,7 @@ def journal(tmp_path):
 @pytest.mark.parametrize("file", [records.OWNER, records.STATUS, "step-0.jsonl"])
 def test_a_brief_stall_is_waited_for(journal, tmp_path, stall, file, error):
     stall(file, 3, error)
-    journal.record({"step": 0}, [[[Sample(response="kept")]]])
+    journal.record({"step": 0}, [[[Sample(response="kept")]]], 10)
     assert stall.times == 0
     assert storage.read_json(tmp_path / records.STATUS) == {"state": "running", "step": 0, "steps": 10, "reason": None}
     assert "kept" in (tmp_path / "samples/step-0.jsonl").read_text()

@@ -13,6 +13,7 @@ from vime.runtime.driver.inputs import Inputs
 from vime.runtime.engines.pool import Completion, EnginePool
 from vime.runtime.output.metrics import read_metrics
 from vime.runtime.output.paths import Output
+from vime.runtime.system.errors import CrashError
 from vime.runtime.system.hooks import Hook
 from vime.runtime.transports.endpoint import Endpoint
 from vime.spec.job_file import JobFile
@@ -113,7 +114,8 @@ def row_of(tokenizer, prompt):
 
 
 class LoopJob:
-    def __init__(self, model, folder, changes=None):
+    def __init__(self, model, folder, changes=None, reward=lambda sample: sample.index % 2):
+        self.reward = reward
         self.compiled = JobFile.of(job_on(model, folder, KEYS | (changes or {}), ROWS))
         self.output, self.inputs = Output.of(self.compiled.job), Inputs.load(self.compiled.job)
 
@@ -123,7 +125,7 @@ class LoopJob:
 
         async def score(args, sample):
             await cluster.happen("score", sample.label, [token - FIRST_TOKEN for token in sample.tokens[-3:]])
-            return sample.index % 2
+            return self.reward(sample)
 
         reward = Hook("the reward", score)
         sets = {name: (data, reward) for name, (data, _) in self.inputs.eval_sets.items()}
@@ -148,6 +150,38 @@ class LoopJob:
     @property
     def model(self):
         return json.loads((self.output.model / "weights.json").read_text())
+
+
+async def slow_trainer(cluster, name, *_):
+    await asyncio.sleep({"train": 100, "token": 1}.get(name, 0))
+
+
+def stopping_at(*event):
+    async def on(cluster, *now):
+        if now[: len(event)] == event:
+            cluster.stop.set()
+        await slow_trainer(cluster, *now)
+
+    return on
+
+
+def faulty(rng, after_events, is_stop):
+    """Random delays, and a stop or a crash after that many events."""
+    victim = rng.choice(["train", "send", "save", "score", "model"])
+
+    async def on(cluster, name, *_):
+        if len(cluster.events) > after_events and is_stop:
+            cluster.stop.set()
+        elif len(cluster.events) > after_events and name == victim:
+            raise CrashError(f"a planted crash in {name}")
+        if name != "save":  # whose thread has a real clock
+            await asyncio.sleep(rng.lognormvariate(0, 2))
+
+    return on
+
+
+def learnt(run):
+    return run.model, [{k: v for k, v in line.items() if not k.endswith("_seconds")} for line in run.metrics]
 
 
 def rows_by_step(weights):

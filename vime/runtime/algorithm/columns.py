@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from vime.runtime.batching.sequence import TrainSequence
-from vime.runtime.sample import Sample
+from vime.runtime.sample import Group, Sample
 from vime.runtime.system.errors import JobError
 
 
@@ -30,6 +30,12 @@ FROM_MODEL: dict[str, Literal["reference", "policy"]] = {"reference_log_probs": 
 _KEPT_FIELDS = {field.name for field in fields(Sample)} - {"tokens", "metadata", "messages", *FROM_SAMPLE}
 # Text can take more memory than all the arrays. A step's first groups keep it, for samples/ and for warnings.
 GROUPS_WITH_TEXT = 32
+_TEXTLESS_FIELDS = _KEPT_FIELDS - {"prompt", "response"}
+
+
+def with_text(groups: list[Group]) -> list[Group]:
+    """Those that have kept their text. Under dynamic sampling with overlap, they need not be the step's first."""
+    return [group for group in groups if group[0][0].group_index < GROUPS_WITH_TEXT][:GROUPS_WITH_TEXT]
 
 
 def sequence_of(sample: Sample, version: int = 0) -> TrainSequence:
@@ -39,6 +45,6 @@ def sequence_of(sample: Sample, version: int = 0) -> TrainSequence:
     for name, values in columns.items():
         if np.shape(values) not in ((), response.shape):
             raise JobError(f"a sample has {np.size(values)} values of {name} for {len(response)} response tokens")
-    kept = _KEPT_FIELDS if sample.group_index < GROUPS_WITH_TEXT else _KEPT_FIELDS - {"prompt", "response"}
+    kept = _KEPT_FIELDS if sample.group_index < GROUPS_WITH_TEXT else _TEXTLESS_FIELDS
     without_lists = Sample(**{name: getattr(sample, name) for name in kept})
     return TrainSequence(prompt, response, columns, without_lists, version)

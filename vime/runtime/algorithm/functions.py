@@ -34,12 +34,11 @@ class AlgorithmFunction:
         hook = Hook.load(kind, path)
         if key != FILTER and inspect.iscoroutinefunction(hook.function):
             raise JobError(f"{hook.name} is async; write it with a plain `def`")
-        signature = inspect.signature(hook.function)
-        parameters = tuple(name for name in offered if name in signature.parameters)
         choose = f"name its parameters from: {', '.join(offered)}"
         try:
-            signature.bind(**dict.fromkeys(parameters))
-        except TypeError as error:
+            parameters = tuple(name for name in offered if name in hook.parameters)
+            inspect.signature(hook.function).bind(**dict.fromkeys(parameters))
+        except (TypeError, ValueError) as error:
             raise JobError(f"{hook.name} cannot be called ({error}); {choose}") from None
         if not parameters:
             raise JobError(f"{hook.name} would be given nothing; {choose}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vime.runtime.sample import Sample
+from vime.runtime.sample import Group, Sample
 
 Tokens = NDArray[np.integer]
 Floats = NDArray[np.float32]
@@ -48,6 +48,10 @@ Shares = list[list[MicroBatch]]
 
 def sequences_of(groups: Iterable[ScoredGroup]) -> list[TrainSequence]:
     return [sequence for group in groups for episode in group for sequence in episode]
+
+
+def samples_of_episodes(group: ScoredGroup) -> Group:
+    return [[sequence.sample for sequence in episode] for episode in group]
 
 
 def is_filtered(group: ScoredGroup) -> bool:

@@ -24,9 +24,17 @@ class PromptSource:
     def load(cls, job: Job, tokenizer: Any) -> Self:
         return cls(job, Dataset(job.data, tokenizer, "data", job.reward))
 
-    @property
-    def num_steps(self) -> int:
-        return count_steps(self.job, len(self.data))
+    def num_steps(self, steps_done: int = 0, position: int = 0) -> int:
+        """The job's length, as seen when `steps_done` steps have used the rows before `position`.
+
+        Dynamic sampling makes it an estimate for a job of epochs, which ends when less than a step's size is left.
+        """
+        train, most = self.job.train, count_steps(self.job, len(self.data))
+        if not (self.job.algorithm.dynamic_sampling and train.epochs and steps_done):
+            return most
+        if (rows_left := train.epochs * len(self.data) - position) < self.job.rollout.prompts_per_step:
+            return steps_done
+        return steps_done + max(round(rows_left * steps_done / position), 1)
 
     def starting_at(self, position: int) -> Self:
         return replace(self, position=position)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.driver.step import Step
-from vime.runtime.output.metrics import Metrics
 from vime.runtime.rollout.metrics import mean_reward
 from vime.runtime.rollout.scheduler import Scheduler
 from vime.runtime.rollout.session import Task
@@ -21,11 +20,12 @@ class Evaluator:
     def is_due(self, step: Step) -> bool:
         if self.settings is None:
             return False
-        return step.is_due(self.settings.every, self.inputs.num_steps) if step.number else self.settings.at_start
+        return step.is_due(self.settings.every) if step.number else self.settings.at_start
 
-    async def evaluate(self) -> Metrics:
+    async def evaluate(self, step: Step) -> None:
         """Runs all sets at once, so that the engines do not idle through each one's longest responses."""
-        return dict(await asyncio.gather(*map(self._score, self.inputs.eval_sets)))
+        with step.timing("eval"):
+            step.metrics |= await asyncio.gather(*map(self._score, self.inputs.eval_sets))
 
     async def _score(self, name: str) -> tuple[str, float]:
         assert self.settings is not None

@@ -2,10 +2,13 @@
 
 import logging
 import math
+from collections import Counter
 from itertools import takewhile
 from statistics import fmean
 
-from vime.runtime.algorithm.columns import GROUPS_WITH_TEXT
+from vime.runtime.algorithm.columns import with_text
+from vime.runtime.algorithm.functions import ADVANTAGE, FILTER, POLICY_LOSS
+from vime.runtime.batching.sequence import ScoredGroup, is_filtered, samples_of_episodes
 from vime.runtime.output.metrics import Metrics, is_number
 from vime.runtime.rewards import built_in_scorer
 from vime.runtime.sample import Group, Sample, samples_of
@@ -26,10 +29,10 @@ class FlatGroupsWatch:
         self.lowest, self.highest = math.inf, -math.inf  # of all rewards so far
 
     def record(self, metrics: Metrics, groups: list[Group]) -> None:
-        if not groups:  # the evaluation before the first step
+        # Step 0 has no groups, and a user's advantage or loss may learn from equal rewards.
+        if not groups or {ADVANTAGE, POLICY_LOSS} & self.job.algorithm.functions.keys():
             return
-        by_prompt = list(map(samples_of, groups))
-        rewards = [sample.reward or 0.0 for group in by_prompt for sample in group]
+        rewards = [sample.reward or 0.0 for group in groups for sample in samples_of(group)]
         self.lowest, self.highest = min(self.lowest, *rewards), max(self.highest, *rewards)
         if metrics["flat_groups"] < 1:
             self.num_flat = 0
@@ -37,35 +40,52 @@ class FlatGroupsWatch:
         self.num_flat += 1
         if self.num_flat == self.next_warning:
             self.next_warning *= 4
-            shown = by_prompt[0][0]
+            shown, best = with_text(groups)[0][0][0], self.highest if self.lowest < self.highest else None
             log.warning(
                 f"for {self.num_flat} steps, all samples of each prompt have scored alike, so the rewards "
-                f"teach nothing. Likely cause: {self._cause(by_prompt[:GROUPS_WITH_TEXT])}. A response that scored "
-                f"{shown.reward:g} for the label {shown.label!r:.80} ends with "
+                f"teach nothing. Likely cause: {_cause_of_flat_groups(self.job, groups, best)}. A response that "
+                f"scored {shown.reward:g} for the label {shown.label!r:.80} ends with "
                 f"{shown.response[-SHOWN_CHARACTERS:]!r}"
             )
 
-    def _cause(self, by_prompt: list[list[Sample]]) -> str:
-        samples, scorer = [sample for group in by_prompt for sample in group], built_in_scorer(self.job.reward)
-        if all(len(group) == 1 for group in by_prompt):
-            return "a prompt has only one sample; raise rollout.samples_per_prompt"
-        if scorer and all(sample.reward for sample in samples):
-            return "every answer is right; use harder data"
-        if self.lowest < self.highest and all(sample.reward == self.highest for sample in samples):
-            return "every response earns the highest reward so far; if they deserve it, stop or use harder data"
-        if fmean(sample.status is Sample.Status.TRUNCATED for sample in samples) > 0.5:
-            return "most responses are cut off; raise rollout.max_response_tokens"
-        if scorer and fmean(scorer.find_answer(sample.response) is None for sample in samples) > 0.5:
-            if not scorer.is_asked_for(samples[0].prompt):
-                return f"the prompts do not ask for {scorer.wants}; add that with data.prompt_suffix"
-            return f"most responses lack what {self.job.reward} reads, which is {scorer.wants}"
-        if all(len({sample.response for sample in group}) == 1 for group in by_prompt):
-            return "a prompt's responses are all the same; raise rollout.temperature"
-        if scorer and not any(sample.reward for sample in samples):
-            return "no answer is right; check that data.label_key holds the answers, or use easier data"
-        if scorer:
-            return "each prompt is either too easy or too hard for this model"
-        return "the reward does not tell these responses apart; try it on a few by hand"
+
+def why_not_filled(job: Job, step: int, groups: list[ScoredGroup]) -> str:
+    """Explains why dynamic sampling has kept too few of a step's `groups`."""
+    size, filtered = job.rollout.prompts_per_step, list(map(samples_of_episodes, filter(is_filtered, groups)))
+    kept = f"it has kept {len(groups) - len(filtered)} of {len(groups)} prompts, and a step needs {size}"
+    fix = f"raise algorithm.dynamic_sampling.max_rounds from {len(groups) // size}"
+    if function := job.algorithm.functions.get(FILTER):
+        advice = f"Check the group filter {function}, use other data, or {fix}"
+    else:
+        scores = Counter(group[0][0].reward for group in filtered).most_common(3)
+        alike = " and ".join(f"{reward:g} for {count} prompts" for reward, count in scores)
+        advice = f"Every sample scored {alike}. Likely cause: {_cause_of_flat_groups(job, filtered)}. Or {fix}"
+    return f"dynamic sampling cannot fill step {step}: {kept}. {advice}"
+
+
+def _cause_of_flat_groups(job: Job, groups: list[Group], best: float | None = None) -> str:
+    """`best` is the highest reward so far, if there have been lower ones."""
+    by_prompt = list(map(samples_of, with_text(groups)))
+    samples, scorer = [sample for group in by_prompt for sample in group], built_in_scorer(job.reward)
+    if all(len(group) == 1 for group in by_prompt):
+        return "a prompt has only one sample; raise rollout.samples_per_prompt"
+    if scorer and all(sample.reward for sample in samples):
+        return "every answer is right; use harder data"
+    if all(sample.reward == best for sample in samples):
+        return "every response earns the highest reward so far; if they deserve it, stop or use harder data"
+    if fmean(sample.status is Sample.Status.TRUNCATED for sample in samples) > 0.5:
+        return "most responses are cut off; raise rollout.max_response_tokens"
+    if scorer and fmean(scorer.find_answer(sample.response) is None for sample in samples) > 0.5:
+        if not scorer.is_asked_for(samples[0].prompt):
+            return f"the prompts do not ask for {scorer.wants}; add that with data.prompt_suffix"
+        return f"most responses lack what {job.reward} reads, which is {scorer.wants}"
+    if all(len({sample.response for sample in group}) == 1 for group in by_prompt):
+        return "a prompt's responses are all the same; raise rollout.temperature"
+    if scorer and not any(sample.reward for sample in samples):
+        return "no answer is right; check that data.label_key holds the answers, or use easier data"
+    if scorer:
+        return "each prompt is either too easy or too hard for this model"
+    return "the reward does not tell these responses apart; try it on a few by hand"
 
 
 class UntrainedStepsWatch:
@@ -80,7 +100,8 @@ class UntrainedStepsWatch:
         if self.count >= self.limit:
             raise JobError(
                 f"{self.count} steps in a row had no token to train on: each sample was removed, wholly masked or "
-                "empty. Check what your hooks do with loss_mask, remove_sample and train=False"
+                "empty. Check what your hooks do with loss_mask, remove_sample and train=False. With "
+                "algorithm.overlong.mask, every response may be cut off: raise rollout.max_response_tokens"
             )
 
 

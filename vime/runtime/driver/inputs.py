@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from vime.runtime.algorithm.functions import load_functions
 from vime.runtime.data.dataset import Dataset
 from vime.runtime.data.prompt_source import PromptSource
 from vime.runtime.data.sources import eval_sources
@@ -22,7 +23,6 @@ class Inputs:
     generate: Hook
     reward: Hook
     eval_sets: dict[str, tuple[Dataset, Hook]]
-    num_steps: int
 
     @classmethod
     def load(cls, job: Job) -> Self:
@@ -30,13 +30,13 @@ class Inputs:
         job = with_absolute_paths(job)
         add_python_path(job.python_path)
         generate, reward = generate_hook(job), reward_hook(job.reward)
+        load_functions(job)  # so that a mistake in one is found before the first rollout
         tokenizer = tokenizer_of(job.model)
         eval_sets = {  # first, since they are small
             name: (Dataset(source.data, tokenizer, source.section, source.reward), reward_hook(source.reward))
             for name, source in eval_sources(job).items()
         }
-        prompts = PromptSource.load(job, tokenizer)
-        return cls(tokenizer, prompts, generate, reward, eval_sets, prompts.num_steps)
+        return cls(tokenizer, PromptSource.load(job, tokenizer), generate, reward, eval_sets)
 
     async def aclose(self) -> None:
         """Ends the rewards' processes and connections."""

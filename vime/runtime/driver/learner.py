@@ -10,27 +10,26 @@ from vime.runtime.driver.guards import UntrainedStepsWatch
 from vime.runtime.driver.step import Step
 from vime.runtime.driver.trainers import TrainerGroup
 from vime.runtime.output.metrics import Metrics
-from vime.runtime.rollout.metrics import rollout_metrics
+from vime.runtime.rollout.metrics import algorithm_metrics, rollout_metrics
 from vime.runtime.system.heartbeat import waiting_for
 from vime.spec.job_file import JobFile
 
 
 class Learner:
-    def __init__(
-        self, compiled: JobFile, trainer: TrainerGroup, start: Step, num_steps: int, earlier: list[Metrics]
-    ) -> None:
-        self.compiled, self.trainer, self.num_steps = compiled, trainer, num_steps
+    def __init__(self, compiled: JobFile, trainer: TrainerGroup, start: Step, earlier: list[Metrics]) -> None:
+        self.compiled, self.trainer = compiled, trainer
         self.trained = start  # the last step that the weights include
-        self._watches = UntrainedStepsWatch(num_steps, earlier), GapWatch(compiled.job)
+        self._watches = UntrainedStepsWatch(start.num_steps, earlier), GapWatch(compiled.job)
 
     def steps_to_do(self) -> Iterator[Step]:
         """Each step's clock starts where the last one's stopped, so that the steps' times add up to the job's."""
-        for number in range(self.trained.number + 1, self.num_steps + 1):
-            yield Step(number, started_at=self.trained.ended_at or time.monotonic())
+        while not (last := self.trained).is_last:
+            yield Step(last.number + 1, last.num_steps, started_at=last.ended_at or time.monotonic())
 
     async def train(self, step: Step) -> None:
-        lr = learning_rate(self.compiled.job.train.optimizer, step.number, self.num_steps)
+        lr = learning_rate(self.compiled.job.train.optimizer, step.number, step.num_steps)
         step.metrics |= rollout_metrics(step.groups, version=step.number - 1)
+        step.metrics |= algorithm_metrics(self.compiled.job, step.groups)
         with waiting_for(f"the training of step {step.number}"):
             step.metrics |= await train_step(self.trainer, self.compiled, step.groups, lr)
         step.metrics["peak_memory_bytes"] = await self.trainer.peak_memory()

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from vime.runtime.driver import agreement
 from vime.runtime.driver.evaluator import Evaluator
+from vime.runtime.driver.guards import why_not_filled
 from vime.runtime.driver.handover import Handover
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.driver.learner import Learner
@@ -15,7 +16,6 @@ from vime.runtime.driver.step import Step
 from vime.runtime.driver.stop import Stop
 from vime.runtime.driver.trainers import TrainerGroup
 from vime.runtime.engines.pool import EnginePool
-from vime.runtime.models.tokenizer import stop_tokens
 from vime.runtime.output.checkpoints.lookahead import load_lookahead
 from vime.runtime.output.checkpoints.manifest import Manifest
 from vime.runtime.output.checkpoints.resume import noting_hook_changes
@@ -24,8 +24,8 @@ from vime.runtime.output.metrics import Metrics, drop_metrics_after, read_metric
 from vime.runtime.output.paths import Output
 from vime.runtime.rollout.buffer import Buffer
 from vime.runtime.rollout.episodes import EpisodeRunner
-from vime.runtime.rollout.scheduler import Scheduler
-from vime.runtime.system.errors import JobStopped
+from vime.runtime.rollout.scheduler import Scheduler, StepNotFilled
+from vime.runtime.system.errors import JobError, JobStopped
 from vime.runtime.system.records import update_status
 from vime.runtime.system.verdict import Verdict
 from vime.spec.job_file import JobFile
@@ -56,7 +56,8 @@ async def run_job(
     written = next((line for line in earlier if line["step"] == start.step), {})
 
     scheduler = _resumed_scheduler(job, inputs, engines, start)
-    learner = Learner(compiled, trainer, Step.restored(start.step, start.metrics | written), inputs.num_steps, earlier)
+    restored = Step.restored(start.step, scheduler.num_steps, start.metrics | written)
+    learner = Learner(compiled, trainer, restored, earlier)
     handover = Handover(trainer, engines, job.is_colocated)
     saver = Saver(job, start, trainer, scheduler, journal)
     evaluator = Evaluator(job.eval, inputs, scheduler)
@@ -64,11 +65,16 @@ async def run_job(
     try:
         with closing(scheduler):
             await handover.weights_to_engines(start.step)
-            await _require_same_model(compiled, inputs, handover, stop)
+            await _require_same_model(compiled, scheduler, handover, stop)
             await _complete_line(learner.trained, written, evaluator, journal, stop)
             await train(scheduler, learner, handover, saver, evaluator, journal, stop)
     except JobStopped:
         return Verdict("stopped", await saver.save_at_stop(learner.trained))
+    except StepNotFilled as error:
+        cause = why_not_filled(job, learner.trained.number + 1, error.groups)
+        await saver.wait(learner.trained)
+        await handover.devices_to_trainer()
+        raise JobError(f"{cause}\n{await saver.save_everything(learner.trained)}") from None
     finally:
         await saver.wait_after_failure(learner.trained)
     await handover.devices_to_trainer()
@@ -80,16 +86,17 @@ def _resumed_scheduler(job: Job, inputs: Inputs, engines: EnginePool, start: Man
     """A checkpoint's samples for the next step are used only if the job has not changed since."""
     saved = Output.of(job).checkpoint(start.step)
     is_unchanged = start.step and Manifest.read(saved).accepted_changes == start.accepted_changes
-    buffer = Buffer(start.data_position, load_lookahead(saved, start.step - 1) if is_unchanged else [])
-    source = inputs.source.starting_at(buffer.position + len(buffer))
+    buffer = Buffer(job, start.data_position, load_lookahead(saved, start.step - 1) if is_unchanged else [])
     episodes = EpisodeRunner(job, inputs.tokenizer, engines, inputs.generate)
-    return Scheduler(episodes, inputs.reward, source, buffer, range(start.step + 1, inputs.num_steps + 1))
+    return Scheduler(
+        episodes, inputs.reward, inputs.source, buffer, start.step, start.metrics.get("filtered_groups", 0)
+    )
 
 
-async def _require_same_model(compiled: JobFile, inputs: Inputs, handover: Handover, stop: Stop) -> None:
-    job, source = compiled.job, inputs.source.starting_at(0)
+async def _require_same_model(compiled: JobFile, scheduler: Scheduler, handover: Handover, stop: Stop) -> None:
+    job, source = compiled.job, scheduler.source.starting_at(0)
     prompts = [source.draw().tokens for _ in range(agreement.PROMPTS)]
-    drawing = agreement.draw_probe(job, handover.engines, prompts, stop_tokens(job.model.path, inputs.tokenizer))
+    drawing = agreement.draw_probe(job, handover.engines, prompts, scheduler.episodes.codec.stop_tokens)
     probe = await stop.cancels(drawing)
     await handover.devices_to_trainer()
     await agreement.require_agreement(compiled, handover.trainer, probe)
@@ -101,8 +108,7 @@ async def _complete_line(step: Step, written: Metrics, evaluator: Evaluator, jou
     """Writes what metrics.jsonl lacks for the step that a start begins at: its line, or an evaluation that is due."""
     lacks_scores = evaluator.is_due(step) and any(f"eval/{name}" not in written for name in evaluator.inputs.eval_sets)
     if lacks_scores:
-        with step.timing("eval"):
-            step.metrics |= await stop.cancels(evaluator.evaluate())
+        await stop.cancels(evaluator.evaluate(step))
     if lacks_scores or (step.number and not written):
         journal.require_ownership()
         drop_metrics_after(journal.output.metrics, step.number - 1)

@@ -23,6 +23,7 @@ async def train(
         with step.timing("rollout"):
             await stop.cancels(scheduler.fill())
         step.groups = scheduler.take()
+        step.num_steps = scheduler.num_steps
 
         await saver.wait(step)  # for the previous step's checkpoint, which was written while the engines generated
         with step.timing("sync"):
@@ -39,8 +40,7 @@ async def train(
             saver.begin(step)
 
         if evaluator.is_due(step):
-            with step.timing("eval"):
-                step.metrics |= await stop.cancels(evaluator.evaluate())
-        if step.number == learner.num_steps:
+            await stop.cancels(evaluator.evaluate(step))
+        if step.is_last:
             await saver.wait(step)
         journal.record(*step.end())

@@ -66,7 +66,8 @@ async def drive(compiled: JobFile, start: Manifest, attempt: str, stop: asyncio.
             await trainer.connect(endpoints)
             with Tracking(job, start.step) as tracking:
                 listeners = [tracking.record, FlatGroupsWatch(job).record]
-                with closing(Journal(output, attempt, start.step, inputs.num_steps, listeners)) as journal:
+                num_steps = inputs.source.num_steps(start.step, start.data_position)
+                with closing(Journal(output, attempt, start.step, num_steps, listeners)) as journal:
                     return await run_job(compiled, inputs, trainer, engines, journal, start, stop)
 
     return await _unless_an_engine_dies(learn(), servers)

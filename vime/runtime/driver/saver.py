@@ -32,7 +32,7 @@ class Saver:
         self._writing: Future[None] | None = None
 
     def is_due(self, step: Step) -> bool:
-        return self.job.checkpoint is not False and step.is_due(self.job.checkpoint.every, self.journal.num_steps)
+        return self.job.checkpoint is not False and step.is_due(self.job.checkpoint.every)
 
     def begin(self, step: Step) -> None:
         """Starts the checkpoint of the last trained step. Call `wait` before the trainer does anything else."""
@@ -61,9 +61,17 @@ class Saver:
         if not self.output.checkpoint(step.number).exists():
             self.begin(step)
             await self.wait(step)
-        redrawn = self.job.train.overlap and step.number < self.journal.num_steps and not self.scheduler.lookahead
+        redrawn = self.job.train.overlap and not step.is_last and not self.scheduler.lookahead
         remark = ", with the next step's samples drawn anew" if redrawn else ""
         return f"step {step.number} is saved, and starting the job again resumes there{remark}"
+
+    async def save_everything(self, step: Step) -> str:
+        """For a job that cannot go on, although its weights are sound. Returns what to tell the user."""
+        saved = await self.save_at_stop(step)
+        if not step.number:
+            return saved
+        await self.write_model(step)
+        return f"{f'{saved}. ' if self.job.checkpoint else ''}The model of step {step.number} is in {self.output.model}"
 
     async def write_model(self, step: Step) -> None:
         self.journal.require_ownership()

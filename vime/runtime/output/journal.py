@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 
+from vime.runtime.algorithm.columns import with_text
 from vime.runtime.output.console import progress_bar, step_log
 from vime.runtime.output.metrics import Metrics, append_metrics
 from vime.runtime.output.paths import Output
@@ -23,7 +24,7 @@ class Journal:
     def __init__(
         self, output: Output, attempt: str, steps_done: int, num_steps: int, listeners: Sequence[Listener] = ()
     ) -> None:
-        self.output, self.attempt, self.num_steps, self.listeners = output, attempt, num_steps, listeners
+        self.output, self.attempt, self.listeners = output, attempt, listeners
         self.require_ownership()
         records.update_status(output.root, state="running", step=steps_done, steps=num_steps)
         self.bar = progress_bar(steps_done, num_steps)
@@ -32,19 +33,20 @@ class Journal:
         if records.is_taken_over(self.output.root, self.attempt):
             raise JobError(f"a later start has taken over {self.output.root}, so this one writes no more")
 
-    def record(self, metrics: Metrics, groups: list[Group]) -> None:
+    def record(self, metrics: Metrics, groups: list[Group], num_steps: int) -> None:
         self.require_ownership()
         step = metrics["step"]
         if groups:
             self._keep_samples(step, groups)
         append_metrics(self.output.metrics, metrics)
-        records.update_status(self.output.root, step=step)
+        records.update_status(self.output.root, step=step, steps=num_steps)
         if step:
             step_log.info(
                 "step {step}/{num_steps}  reward {reward:z.3f}  loss {loss:z.4f}  grad_norm {grad_norm:.3g}  "
-                "logprob_gap {logprob_gap:.1e}  {step_seconds:.1f} s".format(num_steps=self.num_steps, **metrics)
+                "logprob_gap {logprob_gap:.1e}  {step_seconds:.1f} s".format(num_steps=num_steps, **metrics)
             )
             self.bar.set_postfix_str(f"reward {metrics['reward']:z.2f}", refresh=False)
+            self.bar.total = num_steps
             self.bar.update(step - self.bar.n)
         if scores := [f"{name} {value:z.3f}" for name, value in metrics.items() if name.startswith("eval/")]:
             log.info(f"step {step}  {'  '.join(scores)}")
@@ -54,7 +56,7 @@ class Journal:
     def _keep_samples(self, step: int, groups: list[Group]) -> None:
         lines = [
             {"prompt": s.prompt, "response": s.response, "label": s.label, "reward": s.reward, "status": s.status.value}
-            for group in groups[:PROMPTS_KEPT]
+            for group in with_text(groups)[:PROMPTS_KEPT]
             for s in samples_of(group)[:SAMPLES_KEPT]
         ]
         storage.retry_storage(self.output.samples, lambda: self.output.samples.mkdir(exist_ok=True))

@@ -3,42 +3,60 @@
 import asyncio
 from collections.abc import Iterable
 
-from vime.runtime.batching.sequence import ScoredGroup
+from vime.runtime.batching.sequence import ScoredGroup, is_filtered
+from vime.spec.models import Job
 
 
 class Buffer:
     """Groups leave in the order in which their prompts were drawn, and not in the order in which they finish.
 
-    So no step favours short responses, and `position` alone says which rows have been trained on.
+    So no step favours short responses, and `position` alone says which rows have been used. A step takes groups until
+    `step_size` of them are kept for training, and the filtered ones among them come along for its metrics.
     """
 
-    def __init__(self, position: int, groups: Iterable[ScoredGroup] = ()) -> None:
+    def __init__(self, job: Job, position: int, groups: Iterable[ScoredGroup] = ()) -> None:
+        sampling, self.step_size = job.algorithm.dynamic_sampling, job.rollout.prompts_per_step
+        self.step_limit = self.step_size * (sampling.max_rounds if sampling else 1)  # filtered groups included
         self.position = position  # in the PromptSource, of the next group to take
-        self._groups = dict(enumerate(groups, position))
-        self._has_grown = asyncio.Event()
+        self.next_step: list[ScoredGroup] = []  # as far as it has no gap
+        self.num_kept = self.num_kept_in_next_step = 0
+        self._later: dict[int, ScoredGroup] = {}
+        self._is_complete = asyncio.Event()
+        for each in enumerate(groups, position):
+            self.put(*each)
 
     def __len__(self) -> int:
-        return len(self._groups)
+        return len(self.next_step) + len(self._later)
+
+    @property
+    def is_next_step_full(self) -> bool:
+        return self.num_kept_in_next_step == self.step_size
 
     def put(self, position: int, group: ScoredGroup) -> None:
-        self._groups[position] = group
-        self._has_grown.set()
+        self._later[position] = group
+        self.num_kept += not is_filtered(group)
+        self._extend_next_step()
 
-    async def wait_for(self, count: int) -> None:
-        for position in self._next(count):
-            while position not in self._groups:
-                self._has_grown.clear()
-                await self._has_grown.wait()
+    async def wait_for_next_step(self) -> None:
+        """Returns when it is full, or has reached its limit."""
+        await self._is_complete.wait()
 
-    def peek(self, count: int) -> list[ScoredGroup]:
-        """The next groups, or none if one of them is still missing."""
-        is_ready = all(position in self._groups for position in self._next(count))
-        return [self._groups[position] for position in self._next(count)] if is_ready else []
-
-    def take(self, count: int) -> list[ScoredGroup]:
-        groups = [self._groups.pop(position) for position in self._next(count)]
-        self.position += count
+    def take(self) -> list[ScoredGroup]:
+        groups, self.next_step = self.next_step, []
+        self.position += len(groups)
+        self.num_kept, self.num_kept_in_next_step = self.num_kept - self.num_kept_in_next_step, 0
+        self._is_complete.clear()
+        self._extend_next_step()
         return groups
 
-    def _next(self, count: int) -> range:
-        return range(self.position, self.position + count)
+    def drop_later_groups(self) -> None:
+        self._later.clear()
+        self.num_kept = self.num_kept_in_next_step
+
+    def _extend_next_step(self) -> None:
+        while not self.is_next_step_full and len(self.next_step) < self.step_limit:
+            if (group := self._later.pop(self.position + len(self.next_step), None)) is None:
+                return
+            self.next_step.append(group)
+            self.num_kept_in_next_step += not is_filtered(group)
+        self._is_complete.set()

@@ -21,7 +21,7 @@ class EpisodeRunner:
     def __init__(self, job: Job, tokenizer: Any, engines: EnginePool, generate: Hook) -> None:
         self.job, self.codec, self.engines, self.generate = job, Codec(job, tokenizer), engines, generate
         self._sessions: OrderedDict[str | None, Session] = OrderedDict()  # those under way, oldest first
-        self._args = HookArgs(job, self.codec, self._sessions)
+        self.args = HookArgs(job, self.codec, self._sessions)
         self.progress = Progress(self._likely_stall)
 
     async def run(self, task: Task, prompt: Prompt, index: int) -> tuple[Episode, int]:
@@ -34,7 +34,7 @@ class EpisodeRunner:
         sample.session_id = session_id
         self._sessions[session_id] = session
         try:
-            episode = await session.run(self.generate, self._args, sample)
+            episode = await session.run(self.generate, self.args, sample)
         finally:
             del self._sessions[session_id]
         return episode, min(session.versions, default=self.engines.version)

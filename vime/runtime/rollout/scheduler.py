@@ -1,39 +1,62 @@
 """Decides when each episode starts: how many run at once, and how far generation may run ahead of training."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 from vime.runtime.algorithm.columns import sequence_of
-from vime.runtime.batching.sequence import ScoredGroup, TrainSequence
+from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, sequences_of
 from vime.runtime.data.dataset import Prompt
 from vime.runtime.data.prompt_source import PromptSource
 from vime.runtime.rollout.buffer import Buffer
 from vime.runtime.rollout.episodes import EpisodeRunner
+from vime.runtime.rollout.group_filter import GroupFilter
 from vime.runtime.rollout.session import Task
+from vime.runtime.sample import Episode
+from vime.runtime.system.errors import JobError
 from vime.runtime.system.hooks import Hook
 
 EPISODES_PER_ENGINE = 512
 
-_Running = asyncio.Task[list[TrainSequence]]
+# An episode's sequences, and its samples if the filter needs them.
+_Running = asyncio.Task[tuple[list[TrainSequence], Episode]]
+
+log = logging.getLogger(__name__)
+
+
+class StepNotFilled(JobError):
+    """Dynamic sampling has reached its limit of prompts for a step."""
+
+    def __init__(self, groups: list[ScoredGroup]) -> None:
+        self.groups = groups
 
 
 class Scheduler:
-    """Streams prompts from `source` through episodes into `buffer`, for `steps`. Close it to cancel the episodes.
+    """Streams prompts from `source` through episodes into `buffer`. Close it to cancel the episodes.
 
     With `train.overlap: N`, step s + N is admitted once the engines have the weights that step s starts from. So no
     sample is more than N updates old when it is trained on, and none has to be dropped.
+
+    Each group that dynamic sampling filters admits another prompt. Above one step of overlap, the later steps keep the
+    engines busy meanwhile. Otherwise a step draws extra prompts in advance, and gives back those that it does not need.
     """
 
     def __init__(
-        self, episodes: EpisodeRunner, reward: Hook, source: PromptSource, buffer: Buffer, steps: range
+        self,
+        episodes: EpisodeRunner,
+        reward: Hook,
+        source: PromptSource,
+        buffer: Buffer,
+        steps_done: int,
+        filtered_share: float = 0,
     ) -> None:
-        self.episodes, self.reward, self.source, self.buffer = episodes, reward, source, buffer
-        self.overlap, self.groups_per_step = int(episodes.job.train.overlap), episodes.job.rollout.prompts_per_step
-        self._first_step, self._first_position = steps.start, buffer.position
-        self._end = buffer.position + len(steps) * self.groups_per_step
-        self._limit, self._limit_raised = buffer.position, asyncio.Event()  # prompts before it are admitted
+        self.episodes, self.reward, self.buffer, self.steps_done = episodes, reward, buffer, steps_done
+        self.source = source.starting_at(buffer.position + len(buffer))
+        self.overlap, self._filter = int(episodes.job.train.overlap), GroupFilter(episodes.job, filtered_share)
+        self._first_step, self._first_position = steps_done + 1, buffer.position
+        self._steps_admitted, self._may_have_room = 0, asyncio.Event()
         self._slots = asyncio.Semaphore(EPISODES_PER_ENGINE * len(episodes.engines.endpoints))
         self._taken_at = self._delivered_at = time.monotonic()
         self._streaming = asyncio.create_task(self._stream())
@@ -42,25 +65,35 @@ class Scheduler:
         """Does not wait, since a hook may ignore being cancelled."""
         self._streaming.cancel()
 
+    @property
+    def num_steps(self) -> int:
+        return self.source.num_steps(self.steps_done, self.buffer.position)
+
     async def fill(self) -> None:
         """Waits until the buffer has the next step's groups. Call it when the engines have the last step's weights."""
         self._admit(1 if self.has_lookahead else 1 + self.overlap)
         await self._wait_for_next_step()
+        if not self.buffer.is_next_step_full:
+            raise StepNotFilled(self.buffer.next_step)
 
     def take(self) -> list[ScoredGroup]:
-        groups, self._taken_at = self.buffer.take(self.groups_per_step), time.monotonic()
+        groups, self._taken_at = self.buffer.take(), time.monotonic()
+        self.steps_done += 1
+        self._filter.begin_step(1 - self.buffer.step_size / len(groups))
         self._admit(self.overlap)
+        if self.steps_done == self.num_steps:
+            self._give_back_surplus()
         return groups
 
     @property
     def has_lookahead(self) -> bool:
         """With `overlap: 1`, the next step is generated alone, by one version of the weights, so it repeats exactly."""
-        return self.overlap == 1 and self.buffer.position < self._end
+        return self.overlap == 1 and self.steps_done < self.num_steps
 
     @property
     def lookahead(self) -> list[ScoredGroup]:
         """That step's groups, once all are there. A checkpoint needs them."""
-        return self.buffer.peek(self.groups_per_step) if self.has_lookahead else []
+        return self.buffer.next_step if self.has_lookahead and self.buffer.is_next_step_full else []
 
     async def finish_lookahead(self) -> float:
         """Returns the seconds that it took to generate."""
@@ -72,15 +105,31 @@ class Scheduler:
         async with _task_group() as tasks:
             groups = [await self._start_group(tasks, task, prompt, index) for index, prompt in enumerate(prompts)]
         self.episodes.progress.report()
-        return [[episode.result() for episode in group] for group in groups]
+        return [[episode.result()[0] for episode in group] for group in groups]
 
     def _admit(self, num_steps: int) -> None:
-        self._limit = min(self.buffer.position + num_steps * self.groups_per_step, self._end)
-        self._limit_raised.set()
+        self._steps_admitted = min(num_steps, self.num_steps - self.steps_done)
+        self._may_have_room.set()
+
+    def _has_room(self) -> bool:
+        buffer, num_drawn = self.buffer, self.source.position - self.buffer.position
+        num_running = num_drawn - len(buffer)
+        # Counting on all of them to pass keeps each within the admitted steps, and so within the bound on staleness.
+        num_kept = buffer.num_kept + (num_running if self.overlap > 1 else self._filter.least_to_pass(num_running))
+        return (
+            num_kept < self._steps_admitted * buffer.step_size and num_drawn < self._steps_admitted * buffer.step_limit
+        )
+
+    def _place(self, position: int) -> tuple[int, int]:
+        """The step that a prompt is drawn for and its index there, which decide its seeds."""
+        if self.overlap <= 1:
+            return self.steps_done + 1, position - self.buffer.position
+        steps_ahead, index = divmod(position - self._first_position, self.buffer.step_size)
+        return self._first_step + steps_ahead, index
 
     async def _wait_for_next_step(self) -> None:
         """Raises as soon as any episode has failed, even one of a later step."""
-        filling = asyncio.create_task(self.buffer.wait_for(self.groups_per_step))
+        filling = asyncio.create_task(self.buffer.wait_for_next_step())
         self.episodes.progress.note()  # a stall from here on is the episodes', and not the trainer's
         try:
             await asyncio.wait([filling, self._streaming], return_when=asyncio.FIRST_COMPLETED)
@@ -89,17 +138,37 @@ class Scheduler:
         self.episodes.progress.report()
         if self._streaming.done():
             self._streaming.result()
+        if self.overlap <= 1:
+            self._give_back_surplus()
+
+    def _give_back_surplus(self) -> None:
+        """Cancels and drops the groups beyond the next step, whose rows will be drawn again."""
+        end = self.buffer.position + len(self.buffer.next_step)
+        if surplus := self.source.position - end:
+            log.debug(f"{surplus} prompts were drawn beyond the need, and go back to the data")
+            self._streaming.cancel()
+            self.buffer.drop_later_groups()
+            self.source = self.source.starting_at(end)
+            self._streaming = asyncio.create_task(self._stream())
 
     async def _stream(self) -> None:
+        stream = asyncio.current_task()
+
+        async def deliver(position: int, prompt: Prompt, episodes: list[_Running]) -> None:
+            group = await self._judged(prompt, episodes)
+            if stream is self._streaming:  # a cancellation takes a moment to arrive
+                self.buffer.put(position, group)
+                self._delivered_at = time.monotonic()
+                self._may_have_room.set()
+
         async with _task_group() as tasks:
             while True:
-                while (position := self.source.position) < self._limit:
-                    steps_ahead, index = divmod(position - self._first_position, self.groups_per_step)
-                    task = Task(f"step {self._first_step + steps_ahead}", self.episodes.job.rollout, self.reward)
-                    group = await self._start_group(tasks, task, self.source.draw(), index)
-                    tasks.create_task(self._deliver(position, group))
-                self._limit_raised.clear()
-                await self._limit_raised.wait()
+                while self._has_room():
+                    step, index = self._place(position := self.source.position)
+                    task, prompt = Task(f"step {step}", self.episodes.job.rollout, self.reward), self.source.draw()
+                    tasks.create_task(deliver(position, prompt, await self._start_group(tasks, task, prompt, index)))
+                self._may_have_room.clear()
+                await self._may_have_room.wait()
 
     async def _start_group(self, tasks: asyncio.TaskGroup, task: Task, prompt: Prompt, index: int) -> list[_Running]:
         size, group = task.settings.samples_per_prompt, []
@@ -109,13 +178,19 @@ class Scheduler:
             group[-1].add_done_callback(lambda _: self._slots.release())
         return group
 
-    async def _run(self, task: Task, prompt: Prompt, index: int) -> list[TrainSequence]:
+    async def _run(self, task: Task, prompt: Prompt, index: int) -> tuple[list[TrainSequence], Episode]:
         samples, version = await self.episodes.run(task, prompt, index)
-        return [sequence_of(sample, version) for sample in samples]
+        is_needed = self._filter.needs_samples and not task.is_evaluation
+        return [sequence_of(sample, version) for sample in samples], samples if is_needed else []
 
-    async def _deliver(self, position: int, group: list[_Running]) -> None:
-        self.buffer.put(position, [await episode for episode in group])
-        self._delivered_at = time.monotonic()
+    async def _judged(self, prompt: Prompt, episodes: list[_Running]) -> ScoredGroup:
+        results = [await episode for episode in episodes]
+        group, samples = [sequences for sequences, _ in results], [each for _, episode in results for each in episode]
+        rewards = [sequence.sample.reward or 0.0 for sequence in sequences_of([group])]
+        if not await self._filter.keeps(prompt.origin, self.episodes.args, rewards, samples):
+            for sequence in sequences_of([group]):
+                sequence.is_filtered = True
+        return group
 
 
 @asynccontextmanager

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,11 +36,6 @@ class Task:
     @property
     def is_evaluation(self) -> bool:
         return isinstance(self.settings, Eval)
-
-    @property
-    def sampling_params(self) -> dict[str, Any]:
-        given = self.settings
-        return {"max_new_tokens": given.max_response_tokens, "temperature": given.temperature, "top_p": given.top_p}
 
 
 class Progress:
@@ -85,16 +79,22 @@ class Session:
         return max(self.job.rollout.max_context_tokens, needed)
 
     @property
+    def sampling_params(self) -> dict[str, Any]:
+        given = self.task.settings
+        usual = {"max_new_tokens": given.max_response_tokens, "temperature": given.temperature, "top_p": given.top_p}
+        optional = {"top_k": given.top_k, "stop": list(self.job.rollout.stop)}
+        return usual | {name: value for name, value in optional.items() if value}
+
+    @property
     def activity(self) -> str:
         return f"{self._waiting_for[-1].name if self._waiting_for else 'the driver'}, on {self.prompt.origin}"
 
     async def run(self, hook: Hook, args: Any, sample: Sample) -> Episode:
         """Calls a generate function, checks the samples that it returns, and scores those that have no reward."""
         origin, place = self.prompt.origin, (sample.index, sample.group_index, sample.group_id)
-        takes_evaluation = "evaluation" in inspect.signature(hook.function).parameters
-        extra = {"evaluation": self.task.is_evaluation} if takes_evaluation else {}
+        extra = {"evaluation": self.task.is_evaluation} if "evaluation" in hook.parameters else {}
         with self._inside(hook):
-            result = await hook(origin, args, sample, self.task.sampling_params, **extra)
+            result = await hook(origin, args, sample, self.sampling_params, **extra)
         episode = checked_episode(hook, origin, result, self.max_tokens, self.codec.vocabulary_size)
         for each in episode:
             each.index, each.group_index, each.group_id = place
@@ -108,10 +108,7 @@ class Session:
             return reward.checked_reward(origin, await reward(origin, args, sample))
 
     async def generate(self, sample: Sample, sampling_params: dict[str, Any], train: bool) -> Sample:
-        params, temperature = (
-            SamplingParams.of(self.task.sampling_params, sampling_params),
-            self.task.settings.temperature,
-        )
+        params, temperature = SamplingParams.of(self.sampling_params, sampling_params), self.task.settings.temperature
         if train and not self.task.is_evaluation and params.temperature != temperature:
             raise ValueError(
                 f"tokens drawn at the temperature {params.temperature:g} cannot be trained on, as the "

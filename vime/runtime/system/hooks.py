@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Self
@@ -66,6 +67,10 @@ class Hook:
         if not callable(function):
             raise JobError(f"the {kind} {path} is a {type(function).__name__}, not a function")
         return cls(f"the {kind} {path}", function)
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
 
     async def __call__(self, origin: str, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -21,7 +21,7 @@ _FIELDS = ("prompt", "label", "response", "response_length", "reward", "remove_s
 def save_lookahead(folder: Path, groups: list[ScoredGroup]) -> None:
     def fields(sequence: TrainSequence) -> dict[str, Any]:
         sample = {name: getattr(sequence.sample, name) for name in _FIELDS} | {"status": sequence.sample.status.value}
-        return {"sample": sample, "columns": list(sequence.columns)}
+        return {"sample": sample, "columns": list(sequence.columns), "is_filtered": sequence.is_filtered}
 
     def as_json(value: object) -> object:
         return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -45,7 +45,9 @@ def load_lookahead(folder: Path, version: int) -> list[ScoredGroup]:
 
         def sequence(row: dict[str, Any]) -> TrainSequence:
             prompt, response, columns = next(arrays), next(arrays), {name: next(arrays) for name in row["columns"]}
-            return TrainSequence(prompt, response, columns, _sample(row["sample"]), version)
+            return TrainSequence(
+                prompt, response, columns, _sample(row["sample"]), version, row.get("is_filtered", False)
+            )
 
         return [[list(map(sequence, episode)) for episode in json.loads(line)] for line in lines]
 

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vime.runtime.algorithm.schedule import learning_rate
 from vime.runtime.output.checkpoints.fingerprints import MISSING, code_fingerprints, text_fingerprint
@@ -16,6 +17,9 @@ from vime.runtime.output.paths import Output
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.storage import read_json
 from vime.spec.models import Job
+
+if TYPE_CHECKING:
+    from vime.runtime.data.prompt_source import PromptSource
 
 
 @dataclass
@@ -30,7 +34,7 @@ def decide(job: Job, *, is_fresh: bool, accepts_changes: bool, is_restart: bool,
     if is_fresh and not is_restart:
         return Start(Manifest(settings=now.settings))
     final = final_manifest(output)
-    if final and not now.changes(final) and final.step >= now.num_steps:
+    if final and not now.changes(final) and final.step >= now.num_steps(final):
         now.require_length(final, output.model)
         return Start(final, is_finished=True)
 
@@ -57,6 +61,7 @@ def noting_hook_changes(start: Manifest, job: Job) -> Manifest:
     rewards = {"reward": job.reward}
     rewards |= {f"eval.data.{name}.reward": each.reward for name, each in (job.eval.sets if job.eval else {}).items()}
     functions = [job.rollout.generate, *(getattr(reward, "function", None) for reward in rewards.values())]
+    functions += job.algorithm.functions.values()
     modules = code_fingerprints(filter(None, functions), job.python_path)
     hooks = {f"code in the module {module}": digest for module, digest in modules.items()}
     hooks |= {f"{key}.url": text_fingerprint(url) for key, r in rewards.items() if (url := getattr(r, "url", None))}
@@ -70,15 +75,16 @@ class _Comparison:
     def __init__(self, job: Job) -> None:
         self.job, self.settings = job, learning_settings(job)
 
+    def num_steps(self, saved: Manifest) -> int:
+        return self.job.train.steps or self._source.num_steps(saved.step, saved.data_position)
+
     @cached_property
-    def num_steps(self) -> int:
-        if self.job.train.steps:
-            return self.job.train.steps
+    def _source(self) -> "PromptSource":
         # Imported late: they take a second, and only a job of epochs reads its data here.
         from vime.runtime.data.prompt_source import PromptSource
         from vime.runtime.models.tokenizer import tokenizer_of
 
-        return PromptSource.load(self.job, tokenizer_of(self.job.model)).num_steps
+        return PromptSource.load(self.job, tokenizer_of(self.job.model))
 
     def changes(self, saved: Manifest) -> list[str]:
         return changed_settings(saved.settings, self.settings, self.job)
@@ -105,19 +111,20 @@ class _Comparison:
         return saved.with_changes(changes).model_copy(update={"settings": self.settings})
 
     def require_length(self, saved: Manifest, folder: Path) -> None:
-        if saved.step > self.num_steps:
+        if saved.step > (num_steps := self.num_steps(saved)):
             key = "train.steps" if self.job.train.steps else "train.epochs"
             raise JobError(
-                f"{folder} is of step {saved.step}, but {key} ends the job at step {self.num_steps}; raise {key} "
+                f"{folder} is of step {saved.step}, but {key} ends the job at step {num_steps}; raise {key} "
                 f"to reach step {saved.step} or later, or train the shorter job under another name or with --fresh"
             )
 
     def _moved_schedule(self, saved: Manifest) -> list[str]:
         """Reports a changed learning rate: a decaying schedule depends on the job's length."""
         optimizer, was = self.job.train.optimizer, saved.metrics.get("lr")
-        if was is None or math.isclose(was, now := learning_rate(optimizer, saved.step, self.num_steps)):
+        num_steps = self.num_steps(saved)
+        if was is None or math.isclose(was, now := learning_rate(optimizer, saved.step, num_steps)):
             return []
-        schedule = f"the {optimizer.schedule} schedule now ends at step {self.num_steps}"
+        schedule = f"the {optimizer.schedule} schedule now ends at step {num_steps}"
         return [f"{schedule}, which moves the learning rate at step {saved.step} from {was:.4g} to {now:.4g}"]
 
     def _advice(self, change: str, saved: Manifest) -> str:

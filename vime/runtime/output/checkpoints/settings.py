@@ -17,11 +17,12 @@ _LEARNING_KEYS: dict[str, Any] = {
     "reward": {"function"},  # a URL only says where the scorer is today
     "rollout": {
         *("prompts_per_step", "samples_per_prompt", "max_response_tokens", "max_context_tokens"),
-        *("temperature", "top_p", "generate", "generate_args"),
+        *("temperature", "top_p", "top_k", "stop", "generate", "generate_args"),
     },
     "train": {"backend", "samples_per_update", "optimizer", "overlap", "backend_args"},
     "algorithm": True,
 }
+_LIMITS = {"algorithm": {"dynamic_sampling": {"max_rounds"}}}  # these only decide whether a job can go on
 _MODEL_KEYS = ("model.path", "model.weights", "model.reference")
 
 
@@ -61,23 +62,27 @@ def flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _values(job: Job) -> dict[str, Any]:
-    return flattened(job.model_dump(mode="json", include=_LEARNING_KEYS))
+    return flattened(job.model_dump(mode="json", include=_LEARNING_KEYS, exclude=_LIMITS))
 
 
 def _defaults_of_later_keys(saved: dict[str, Any], job: Job) -> dict[str, Any]:
     """The defaults of keys that are newer than the checkpoint. A new key's default keeps the old behaviour."""
     now = _values(job)
-    later = {key: value for key, value in _defaults(job).items() if _under(key, now) and not _under(key, saved)}
+    later = {key: value for key, value in _defaults(job, saved).items() if _under(key, now) and not _under(key, saved)}
     as_saved = _values(with_defaults(with_values(job, later)))
     return {name: value for key in later for name, value in _under(key, as_saved).items()}
 
 
-def _defaults(section: Section, prefix: str = "") -> dict[str, Any]:
-    """The section's defaults, by dotted key. A default that depends on other keys is None."""
+def _defaults(section: Section, saved: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The section's defaults, by dotted key. A default that depends on other keys is None.
+
+    A section that `saved` lacks counts as one key, since its default may be to be off.
+    """
     defaults: dict[str, Any] = {}
     for name, field in type(section).model_fields.items():
-        if isinstance(value := getattr(section, name), Section):
-            defaults |= _defaults(value, f"{prefix}{name}.")
+        is_saved = any(key.startswith(f"{prefix}{name}.") for key in saved)
+        if is_saved and isinstance(value := getattr(section, name), Section):
+            defaults |= _defaults(value, saved, f"{prefix}{name}.")
         elif not field.is_required():
             defaults[prefix + name] = field.get_default(call_default_factory=True)
     return defaults
