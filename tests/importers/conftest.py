@@ -24,6 +24,10 @@ class Imported(NamedTuple):
     def unsupported(self):
         return " ".join(self.spec.partition("NOT IMPORTED")[2].partition("\n#\n")[0].partition("\nname:")[0].split())
 
+    @property
+    def notes(self):
+        return " ".join(self.spec.partition("To check:")[2].partition("\nname:")[0].replace("#", "").split())
+
 
 @pytest.fixture
 def vime_import(tmp_path, capsys):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.launch_scripts import BARE, FULLY_ASYNC, ONE_STEP_OFF, SMALL, TWO_NODES, USUAL, VERL, value_of
 from tests.support.upstream import training_settings
 from vime.cli.main import main
 from vime.importers.script import import_script
@@ -15,65 +16,22 @@ from vime.spec.loading.loader import load
 SPECS = Path(__file__).parents[2] / "specs"
 OVERRIDE = "+actor_rollout_ref.model.override_config"
 MEGATRON = "--config-name ppo_megatron_trainer +actor_rollout_ref.actor.megatron.override_transformer_config"
-USUAL = """
-USUAL=(--input-key prompt --label-key label --apply-chat-template --rollout-shuffle --rollout-batch-size 32
-  --n-samples-per-prompt 8 --lr-decay-style constant --weight-decay 0.1 --adam-beta2 0.98 --eps-clip-high 0.28
-  --attention-dropout 0 --hidden-dropout 0 --recompute-granularity full --recompute-method uniform)
-"""
-TWO_NODES = rf"""#!/bin/bash
-HOSTS=${{HOSTS:-2}} EACH=8 ME=$(hostname -i)
-source /usr/local/Ascend/ascend-toolkit/set_env.sh
-source "$(dirname "$0")/models/qwen3-30B-A3B-npu.sh"
-export HCCL_DETERMINISTIC=true HYDRA_FULL_ERROR=1 PYTHONPATH=/opt/Megatron-LM:$PYTHONPATH
-if [[ ${{ROLE:-head}} != head ]]; then ray start --address "$HEAD:6379" --block; exit; fi
-ray start --head --node-ip-address "$ME" --resources "{{\"NPU\": $EACH}}"
-{USUAL}
-ENV=$(cat <<JSON
-{{"env_vars": {{"ATB_MATMUL_SHUFFLE_K_ENABLE": "0", "MASTER_ADDR": "$ME"}}}}
-JSON
-)
-ray job submit --runtime-env-json="$ENV" -- python3 train.py ${{MODEL_ARGS[@]}} "${{USUAL[@]}}" \
-  --actor-num-gpus-per-node $EACH --rollout-num-gpus $(((HOSTS - 1) * EACH)) --rollout-num-gpus-per-engine 4 \
-  --hf-checkpoint /models/Qwen3-30B-A3B/ --load /models/Qwen3-30B-A3B --save /shared/out --save-interval 10 \
-  --prompt-data /data/dapo.jsonl --rm-type deepscaler --num-rollout 10 --rollout-max-response-len 8192 \
-  --tensor-model-parallel-size 4 --sequence-parallel --expert-model-parallel-size 8 \
-  --expert-tensor-parallel-size 1 --use-dynamic-batch-size --max-tokens-per-gpu 20480 --optimizer-cpu-offload \
-  --vllm-enable-expert-parallel --vllm-max-model-len=20480 --vllm-enable-sleep-mode "$@" 2>&1 | tee "$LOG"
-"""
-SMALL = rf"""{USUAL}
-python3 train.py "${{USUAL[@]}}" --colocate --hf-checkpoint /models/Qwen3-4B --prompt-data /data/a.jsonl \
-  --rm-type math --num-rollout 5 --rollout-max-response-len 1024 --tensor-model-parallel-size 2 """
-BARE = "python train.py --colocate --hf-checkpoint /m/Qwen3-0.6B --prompt-data /d.jsonl --rm-type math "
-BARE += "--num-rollout 5 --rollout-batch-size 8 --rollout-max-response-len 512 "
-VERL = r"""DATA=${DATA:-$HOME/data}
-python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \
-  data.train_files="['$DATA/dapo-math-17k.parquet']" data.val_files=$DATA/aime-2024.parquet \
-  data.train_batch_size=256 data.max_response_length=1024 actor_rollout_ref.model.path=/models/Qwen3-8B \
-  actor_rollout_ref.actor.ppo_mini_batch_size=64 actor_rollout_ref.actor.use_kl_loss=True \
-  actor_rollout_ref.ref.fsdp_config.param_offload=True actor_rollout_ref.rollout.n=5 \
-  actor_rollout_ref.rollout.gpu_memory_utilization=0.6 trainer.logger=['console','wandb'] \
-  trainer.test_freq=5 trainer.save_freq=5 trainer.total_epochs=15 """
-_POOLS = "actor_rollout_ref.hybrid_engine=False trainer.n_gpus_per_node=6 rollout.n_gpus_per_node=2 "
-ONE_STEP_OFF = VERL.replace("verl.trainer", "recipe.one_step_off_policy") + _POOLS
-FULLY_ASYNC = VERL.replace("trainer.main_ppo", "experimental.fully_async_policy.fully_async_main") + _POOLS
-FULLY_ASYNC += "--config-name=fully_async_ppo_trainer.yaml async_training.trigger_parameter_sync_step=2 "
-FULLY_ASYNC += "async_training.require_batches=3 rollout.total_rollout_steps=3840 async_training.partial_rollout=True "
+SLIME_EVAL = SMALL + "--eval-interval 2 --eval-prompt-data a /a.jsonl "
+VERL_EVAL = VERL + "actor_rollout_ref.rollout.val_kwargs.do_sample=True "
+VERL_EVAL += "actor_rollout_ref.rollout.val_kwargs.temperature=1 "
 SHAPE = "--num-layers 36 --hidden-size 2560 --ffn-hidden-size 9728 --num-attention-heads 32 --vocab-size 151936 "
 SHAPE += "--group-query-attention --num-query-groups 8 --kv-channels 128 --qk-layernorm --swiglu "
 
 
-def value_of(job, key):
-    for name in key.split("."):
-        job = job[name] if isinstance(job, dict) else getattr(job, name)
-    return job
-
-
-@pytest.mark.parametrize(("script", "reference"), [(TWO_NODES, "qwen3-30b-a3b"), (VERL, "qwen3-8b-fsdp")])
-def test_a_script_gives_the_training_settings_of_its_reference_spec(vime_import, script, reference):
+@pytest.mark.parametrize(
+    ("script", "reference", "difference"),  # as docs/reference-jobs.md lists it
+    [(TWO_NODES, "qwen3-30b-a3b", "rollout.memory_fraction=0.6"), (VERL, "qwen3-8b-fsdp", "algorithm.dual_clip=3")],
+    ids=["slime", "verl"],
+)
+def test_a_script_gives_the_training_settings_of_its_reference_spec(vime_import, script, reference, difference):
     imported = vime_import(script)
     assert imported.exit_code == 0, imported.report
-    # Both scripts have this fraction, where a reference spec may take lint's advice.
-    job, expected = imported.job(), load(SPECS / f"{reference}.yaml", ["rollout.memory_fraction=0.6"]).job
+    job, expected = imported.job(), load(SPECS / f"{reference}.yaml", [difference]).job
     ours, theirs = training_settings(job), training_settings(expected)
     differing = {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
     assert {key for key in differing if not re.match("(eval.)?data|rollout.eager", key)} == set()
@@ -134,6 +92,13 @@ SETTINGS = [
     (VERL + "actor_rollout_ref.rollout.val_kwargs.temperature=0.6", {"eval.temperature": 0}),
     (VERL + "++data.max_prompt_length='${data.max_response_length}'", {"data.max_prompt_tokens": 1024}),
     (VERL + "--config-name ppo_megatron_trainer actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2", {"train.backend": "megatron", "train.parallel.tensor": 2, "train.recompute": "none"}),  # noqa: E501
+    (VERL + "model_engine=megatron actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2", {"train.backend": "megatron", "train.parallel.tensor": 2}),  # noqa: E501
+    (SMALL + "--rollout-top-k 20 --rollout-stop '</answer>' 'a: b' 7", {"rollout.top_k": 20, "rollout.stop": ("</answer>", "a: b", "7")}),  # noqa: E501
+    (SLIME_EVAL + "--rollout-top-k 20", {"eval.top_k": 20}),
+    (SLIME_EVAL + "--rollout-top-k 20 --eval-top-k -1", {"rollout.top_k": 20, "eval.top_k": 0}),
+    (SLIME_EVAL + "--rollout-top-k -1 --eval-top-k 1", {"rollout.top_k": 0, "eval.top_k": 1}),
+    (VERL_EVAL + "actor_rollout_ref.rollout.top_k=20", {"rollout.top_k": 20, "eval.top_k": 0}),
+    (VERL_EVAL + "actor_rollout_ref.rollout.val_kwargs.top_k=5", {"rollout.top_k": 0, "eval.top_k": 5}),
     (ONE_STEP_OFF, {"train.overlap": True, "placement": "decoupled", "train.devices": 6, "rollout.devices": 2, "cluster.devices_per_node": 8}),  # noqa: E501
     (FULLY_ASYNC + "async_training.staleness_threshold=3", {"train.overlap": 3, "rollout.prompts_per_step": 384, "train.samples_per_update": 320, "train.steps": 10}),  # noqa: E501
     (FULLY_ASYNC + "async_training.staleness_threshold=0 rollout.test_freq=2", {"train.overlap": False, "placement": "decoupled", "eval.every": 2}),  # noqa: E501
@@ -141,7 +106,7 @@ SETTINGS = [
 UNSUPPORTED = [
     (FULLY_ASYNC + "async_training.staleness_threshold=0.5", "staleness_threshold=0.5: train.overlap counts whole"),
     (VERL + "async_training.staleness_threshold=2", "staleness_threshold=2"),
-    (SMALL + "--advantage-estimator ppo", "--advantage-estimator ppo: vime has GRPO alone"),
+    (SMALL + "--advantage-estimator ppo", "--advantage-estimator ppo: vime has grpo, gspo, cispo"),
     (SMALL + "--hidden-dropout 0.1", "--hidden-dropout 0.1"),
     (SMALL + "--new-idea 3", "--new-idea 3: vime has no such setting"),
     (SMALL + "--lr 1e-6 $MORE", "$MORE> after --lr"),
@@ -155,7 +120,11 @@ UNSUPPORTED = [
     (VERL.replace("algorithm.adv_estimator=grpo", ""), "verl's default has a critic"),
     (VERL + "actor_rollout_ref.model.lora_rank=32", "lora_rank=32"),
     (VERL + "algorithm.use_kl_in_reward=True", "KL penalty in the reward"),
-    (VERL + "actor_rollout_ref.actor.clip_ratio_c=1.5", "clip_ratio_c=1.5"),
+    (VERL + "model_engine=veomni", "model_engine=veomni: vime trains with FSDP or Megatron"),
+    (VERL + "reward.custom_reward_function.path=/a.py", "calls a reward function with other arguments"),
+    (VERL + "reward.reward_model.enable=True", "vime has no reward model"),
+    (VERL + "trainer.v1.trainer_mode=separate_async", "only the synchronous mode"),
+    (SMALL + "--rollout-stop-token-ids 1 2", "rollout.stop takes texts"),
     (VERL + f"{OVERRIDE}.num_hidden_layers=2", "model.config_overrides has no such key"),
     (SMALL + """--vllm-hf-overrides '{"sliding_window": 5}'""", "model.config_overrides takes a map of"),
     (VERL + "--config-name=ours", "--config-name=ours"),

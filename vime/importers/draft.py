@@ -17,7 +17,10 @@ Fate = Literal["mapped", "derived", "dropped", "unsupported"]
 
 _WIDTH = 110
 # Readers look for these, so they are written even at their defaults.
-_ALWAYS_WRITTEN = {"rollout.prompts_per_step", "rollout.samples_per_prompt", "rollout.max_response_tokens"}
+_ALWAYS_WRITTEN = {
+    *("rollout.prompts_per_step", "rollout.samples_per_prompt", "rollout.max_response_tokens"),
+    "algorithm.overlong.penalty",
+}
 
 
 class Disposition(NamedTuple):
@@ -40,6 +43,14 @@ class Draft:
         is_default = (tuple(value) if isinstance(value, list) else value) == default
         if value is not None and (key in _ALWAYS_WRITTEN or not is_default):
             self.settings[key], self.comments[key] = value, comment
+
+    def unset(self, key: str) -> None:
+        self.settings.pop(key, None)
+        self.comments.pop(key, None)
+
+    def has(self, key: str) -> bool:
+        """Whether a key is set to something other than false, or has a key set below it."""
+        return bool(self.settings.get(key)) or any(inner.startswith(f"{key}.") for inner in self.settings)
 
     def set_output_root(self, folder: str) -> None:
         """Sets output_root to the script's results folder, if that is absolute or starts with a placeholder."""

@@ -114,7 +114,7 @@ def import_variables(draft: Draft, env: dict[str, str]) -> None:
         else:
             draft.set(f"env.{name}", value)
             draft.account(name, "mapped", "env")
-    if "reward.function" in draft.settings or "." in draft.settings.get("rollout.generate", ""):
+    if any(key.endswith(".function") for key in draft.settings) or "." in draft.settings.get("rollout.generate", ""):
         _import_python_path(draft, env.get("PYTHONPATH", ""))
 
 

@@ -15,9 +15,6 @@ from vime.importers.launch import is_credential_name
 from vime.spec.backends.upstream import known_flags
 from vime.spec.loading.placeholders import has_placeholder, is_placeholder, placeholder
 from vime.spec.loading.tree import Bare
-from vime.spec.models.algorithm import preset
-
-_CLIP = 0.2  # both frameworks' default, and vime's for the lower side
 
 
 class Case(NamedTuple):
@@ -53,6 +50,10 @@ def _pattern(names: str) -> re.Pattern[str]:
 def typed(text: str) -> Any:
     value = Bare(text).guess()
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e9 else value
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e18
 
 
 def computed(description: str, formula: Callable[..., int], *numbers: Any) -> int | str:
@@ -94,6 +95,15 @@ class Options:
         value = self.text(name, key) if key.endswith("_key") else self.value(name, key)
         self.draft.set(key, default if value is None else value, self.if_default(name))
         return default if value is None else value
+
+    def choose(self, name: str, key: str, choices: dict[str, str], default: str) -> str | None:
+        """Sets a key to vime's word for the option's value, and returns it. Other values are refused."""
+        text = self.text(name, key) or default
+        if text not in choices and not has_placeholder(text):
+            self.refuse(name, f"vime has {', '.join(choices)}")
+            return None
+        self.draft.set(key, choices.get(text, text), self.if_default(name))
+        return choices.get(text, text)
 
     def if_default(self, *names: str) -> str:
         return "" if any(name in self.values for name in names) else f"{self.framework}'s default"
@@ -140,12 +150,12 @@ class Options:
             self.draft.account(f"{what} after {name}", "unsupported", reason)
 
 
-def import_clipping(options: Options, low_name: str, high_name: str, high_follows_low: bool) -> None:
-    """Imports the clip range. clip_high is written unless both are vime's defaults, or it would follow clip_low."""
-    low = options.copy(low_name, "algorithm.clip_low", _CLIP)
-    high = options.value(high_name, "algorithm.clip_high", low if high_follows_low else _CLIP)
-    if (low, high) != (_CLIP, preset("grpo").clip_high):
-        options.draft.set("algorithm.clip_high", high, options.if_default(high_name))
+def import_top_k(options: Options, name: str, key: str, default: int | None = None) -> None:
+    """Imports a top-k limit. Both frameworks write -1 for none. An evaluation's is written if it is not rollout's."""
+    count = options.value(name, key, default)
+    count = 0 if count == -1 else count
+    if count != options.draft.settings.get("rollout.top_k", 0):
+        options.draft.set(key, count, options.if_default(name))
 
 
 def import_fused_kernels(options: Options, wishes: dict[str, bool]) -> None:

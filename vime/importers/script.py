@@ -11,8 +11,8 @@ from vime.importers.shell.commands import Trace
 from vime.importers.shell.interpreter import follow
 from vime.importers.shell.source import read_script
 from vime.importers.shell.values import ScriptError
-from vime.importers.slime import import_slime
-from vime.importers.verl import import_verl
+from vime.importers.slime.job import import_slime
+from vime.importers.verl.job import import_verl
 
 # In a word that ran as a command of its own, because a backslash is missing or a comment stands before it.
 _CUT_OFF = re.compile(r"--[a-z][\w-]*|\+*[a-z_]+(?:\.\w+)+(?==)", re.ASCII)

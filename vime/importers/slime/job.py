@@ -1,4 +1,4 @@
-"""Imports the flags of train.py, in slime and in upstream vime."""
+"""Imports a command of train.py as a whole: every section but `algorithm`."""
 
 import operator
 import posixpath
@@ -11,12 +11,13 @@ from vime.importers.model_flags import import_architecture, import_slime_overrid
 from vime.importers.options import (
     Options,
     computed,
-    import_clipping,
     import_fused_kernels,
     import_recompute,
+    import_top_k,
     json_or_typed,
 )
-from vime.importers.slime_cases import CASES
+from vime.importers.slime.algorithm import import_algorithm
+from vime.importers.slime.cases import CASES
 from vime.spec.backends.engine_args import DERIVED_ENGINE_ARGS, argument_name
 from vime.spec.backends.upstream import MEMORY_MARGIN, MULTI_AGENT, REWARDS, SOURCE_FOLDER, derived_flags, known_flags
 from vime.spec.loading.placeholders import placeholder
@@ -60,8 +61,9 @@ def import_slime(draft: Draft, launch: TrainingCommand, hardware: str | None) ->
     for flag, key, default in _COPIED:
         options.copy(flag, key, default)
     draft.set("train.overlap", launch.entry.endswith("_async.py"))
-    for part in (_model, _output, _data, _reward, _generation, _batches, _lengths, _engine, _trainer, _loss, _eval):
+    for part in (_model, _output, _data, _reward, _generation, _batches, _lengths, _engine, _trainer, _eval):
         part(options)
+    import_algorithm(options)
     _tensorboard(options, launch)
     _wandb(options)
     _devices(options, launch, hardware)
@@ -162,7 +164,11 @@ def _generation(options: Options) -> None:
     draft = options.draft
     generate = options.text("--custom-generate-function-path", "rollout.generate")
     draft.set("rollout.generate", "multi_agent" if generate == MULTI_AGENT else generate)
-    if generate == MULTI_AGENT and draft.settings.get("runtime") != "upstream":
+    if draft.settings.get("runtime") == "upstream":  # which takes the flags themselves
+        return
+    import_top_k(options, "--rollout-top-k", "rollout.top_k")
+    draft.set("rollout.stop", options.words("--rollout-stop", "rollout.stop"))
+    if generate == MULTI_AGENT:
         draft.notes.append("multi_agent is vime's version of upstream's example. It normalises rewards by prompt.")
 
 
@@ -252,23 +258,6 @@ def _trainer(options: Options) -> None:
         draft.notes.append("The script leaves Megatron's dropout of 0.1 on. vime trains without dropout.")
 
 
-def _loss(options: Options) -> None:
-    draft = options.draft
-    import_clipping(options, "--eps-clip", "--eps-clip-high", high_follows_low=True)
-    if options.switch("--calculate-per-token-loss", "algorithm.loss_average"):
-        draft.set("algorithm.loss_average", "token")
-    if "--use-kl-loss" in options and options.copy("--kl-loss-coef", "algorithm.kl_loss_coef", 0) != 0:
-        options.switch("--use-kl-loss", "algorithm.kl_loss_coef")
-        options.copy("--kl-loss-type", "algorithm.kl_type", "k1")
-    else:
-        options.drop("the KL term needs both --use-kl-loss and a coefficient above 0", "--use-kl-loss --kl-loss-*")
-        if options.peek("--kl-loss-coef", 0) != 0:
-            draft.notes.append(
-                "--kl-loss-coef has no effect without --use-kl-loss, so there is no KL term here either."
-            )
-    options.drop("GRPO's advantages take no notice of it", "--kl-coef --gamma --lambd")
-
-
 def _eval(options: Options) -> None:
     draft = options.draft
     if "--eval-interval" not in options or not options.values.get("--eval-prompt-data"):
@@ -293,6 +282,8 @@ def _eval(options: Options) -> None:
     options.copy("--n-samples-per-eval-prompt", "eval.samples_per_prompt", 1)
     options.copy("--eval-temperature", "eval.temperature")
     options.copy("--eval-top-p", "eval.top_p")
+    if draft.settings.get("runtime") != "upstream":
+        import_top_k(options, "--eval-top-k", "eval.top_k")
     options.copy("--eval-max-response-len", "eval.max_response_tokens")
     draft.set("eval.at_start", not options.switch("--skip-eval-before-train", "eval.at_start"))
 

@@ -5,34 +5,36 @@ from vime.importers.options import derived, dropped, unsupported
 _OFF = "false null 0"
 
 CASES = [
-    unsupported("vime has GRPO alone, and no critic", "algorithm.adv_estimator", unless="grpo"),
-    unsupported("vime has GRPO alone, and no critic", "critic.enable trainer.critic_warmup", unless=_OFF),
+    unsupported("vime has no critic", "critic.enable trainer.critic_warmup", unless=_OFF),
     unsupported("vime has no KL penalty in the reward", "algorithm.use_kl_in_reward", unless=_OFF),
-    unsupported("vime divides advantages by their deviation", "algorithm.norm_adv_by_std_in_grpo", unless="true"),
+    unsupported("vime does not prefer the groups that finish first", "*.over_sample_rate", unless=_OFF),
     unsupported(
-        "vime trains on every group that it generates", "algorithm.filter_groups.enable *.over_sample_rate", _OFF
-    ),
-    unsupported(
-        "vime does not correct for the engine's probabilities",
-        "*.rollout_correction.rollout_[ir]s *.rollout_correction.bypass_mode",
+        "vime's correction weights tokens, and rejects none",
+        "*.rollout_correction.rollout_rs *_veto_threshold",
         unless=_OFF,
     ),
+    unsupported("vime does not normalize the correction's weights", "*.rollout_is_batch_normalize", unless=_OFF),
+    unsupported("vime has no REINFORCE loss", "*.rollout_correction.loss_type", unless="ppo_clip"),
+    unsupported("only algorithm.rollout_correction is read", "*.policy_loss.rollout_correction.*"),
+    unsupported("only the synchronous mode of main_ppo is read", "trainer.v1.trainer_mode", unless="sync"),
     unsupported("vime trains all the weights", "*.model.lora_rank *.model.lora.rank *.lora_adapter_path", _OFF),
-    unsupported("vime's loss is the clipped policy loss", "*.policy_loss.loss_mode", unless="vanilla"),
     unsupported("vime trains on each sample once", "*.actor.ppo_epochs", unless="1"),
     unsupported("vime's optimizer is AdamW", "*.actor.optim.optimizer", unless="adam adamw"),
     unsupported("vime's schedules end at 0", "*.actor.optim.min_lr* *.actor.optim.lr_warmup_init", unless=_OFF),
     unsupported("vime has no auxiliary loss", "*.moe_aux_loss_coeff *.moe_z_loss_coeff", unless=_OFF),
-    unsupported("vime samples by temperature and top_p alone", "*.top_k", unless="-1"),
     unsupported("vime always samples", "*.rollout.do_sample", unless="true"),
     unsupported("a response ends at the model's own end token", "*.rollout.ignore_eos", unless=_OFF),
     unsupported("tools and turns need a generate function", "*.multi_turn.enable *.multi_turn.*_config_path", _OFF),
     unsupported("vime does not replay the router", "*.router_replay.mode *_routing_replay", unless=f"disabled {_OFF}"),
     unsupported("vime does not train draft heads", "*.mtp.enable*", unless=_OFF),
     unsupported("vime trains on text alone", "data.image_key data.video_key *.freeze_vision_tower"),
-    unsupported("vime has no reward model; a reward's url can call one", "reward_model.enable", unless=_OFF),
-    unsupported("vime has no penalty for length", "*.overlong_buffer*.enable", unless=_OFF),
-    unsupported("vime scores each sample by itself", "reward_model.reward_manager", unless="naive dapo"),
+    unsupported("vime has no reward model; a reward's url can call one", "*reward_model.enable", unless=_OFF),
+    unsupported("the script sets this under two names", "*.overlong_buffer*.enable", unless=_OFF),
+    unsupported(
+        "vime scores each sample by itself",
+        "reward_model.reward_manager reward.reward_manager.name",
+        unless="naive dapo",
+    ),
     unsupported("vime reads the data's rows as they are", "data.custom_cls.* data.sampler.*", unless=_OFF),
     unsupported("vime trains without dropout", "*.model.override_config.*_pdrop", unless=_OFF),
     derived("vime decides how the trainer computes", "*.model.override_config.*attn_implementation"),
@@ -41,14 +43,16 @@ CASES = [
     unsupported("vime trains and generates in bfloat16", "*.quantization", unless=_OFF),
     unsupported("vime keeps its master weights in float32", "*.actor.fsdp_config.model_dtype", "fp32 float32"),
     unsupported("main_ppo is imported as a colocated job", "*.hybrid_engine", unless="true"),
-    unsupported("train.overlap has no such setting", "async_training.* rollout.* data.gen_batch_size"),
+    unsupported("train.overlap has no such setting", "async_training.* rollout.*"),
+    unsupported("without a filter, its effect depends on the version of verl", "data.gen_batch_size"),
     unsupported("vime trains", "trainer.val_only", unless=_OFF),
     unsupported("a job resumes from its own output", "trainer.resume_mode", unless="auto disable"),
     dropped(
         "its feature is off, or is listed as unsupported",
-        "critic.* algorithm.kl_ctrl.* algorithm.kl_penalty algorithm.gamma algorithm.lam algorithm.filter_groups.* "
-        "*.rollout_correction.* *.model.lora* *_modules *.multi_turn.* *.mtp.* *.tau_pos *.tau_neg "
-        "reward_model.model.* reward_model.rollout.* *.overlong_buffer* *.max_resp_len trainer.resume_from_path",
+        "critic.* algorithm.kl_ctrl.* algorithm.kl_penalty algorithm.gamma algorithm.lam "
+        "*.rollout_correction.rollout_rs_* *.rollout_correction.rollout_is* *.model.lora* *_modules *.multi_turn.* "
+        "*.mtp.* *reward_model.model* *reward_model.rollout.* *.overlong_buffer* *.max_resp_len "
+        "*.policy_loss.*_cov_* *.policy_loss.ppo_kl_coef trainer.resume_from_path trainer.max_critic_ckpt_to_keep",
     ),
     derived(
         "the reference is laid out as the trainer is",
@@ -78,8 +82,9 @@ CASES = [
         "*.use_liger *.use_shm *.enable_activation_offload *.nccl_timeout *.moe_enable_deepep *workers "
         "*.virtual_pipeline_model_parallel_size *_in_pipeline_split *.moe_shared_expert_overlap *.use_prefix_grouper "
         "*.rollout.data_parallel_size *.cudagraph_capture_sizes *.skip_tokenizer_init trainer.use_legacy_worker_impl "
-        "reward_model.use_reward_loop ray_kwargs.ray_init.num_cpus",
+        "reward_model.use_reward_loop ray_kwargs.ray_init.num_cpus trainer.use_v1",
     ),
+    derived("the image decides which Python runs", "ray_kwargs.ray_init.runtime_env.py_executable"),
     dropped(
         "it only changes logging",
         "*profiler.* *.trace.* *.prometheus.* *.disable_log_stats *.calculate_log_probs trainer.log_val_generations "

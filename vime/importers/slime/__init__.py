@@ -1,0 +1,1 @@
+"""Imports the flags of train.py, in slime and in upstream vime."""

@@ -1,0 +1,81 @@
+"""Imports what depends on verl's training loop: the batches, the placement and `train.overlap`."""
+
+import math
+import operator
+from typing import Any
+
+from vime.importers.environment import devices_on_a_node
+from vime.importers.launch import TrainingCommand
+from vime.importers.options import computed
+from vime.importers.verl.overrides import ACTOR, ROLLOUT, Overrides
+
+
+def import_loop(options: Overrides, launch: TrainingCommand) -> tuple[Any, Any]:
+    """Imports the batches and the placement. Returns the devices in all, and on a node."""
+    (_streamed_batches if options.loop == "fully_async" else _batches)(options)
+    num_nodes = options.value("trainer.nnodes", "cluster", 1)
+    each = options.value("trainer.n_gpus_per_node", "cluster", 8)
+    devices = computed("the devices", operator.mul, num_nodes, each)
+    if options.is_async:
+        return _decouple(options, launch, devices, each)
+    options.draft.set("placement", "colocated")
+    return devices, each
+
+
+def _decouple(options: Overrides, launch: TrainingCommand, training: Any, trainers_per_node: Any) -> tuple[Any, Any]:
+    """Imports an asynchronous loop's placement and `train.overlap`. Returns the devices in all, and on a node."""
+    draft, key = options.draft, "train.overlap"
+    ahead = 1 if options.loop == "one_step_off" else options.require("async_training.staleness_threshold", key)
+    if isinstance(ahead, float):
+        options.refuse("async_training.staleness_threshold", "train.overlap counts whole steps, so it is rounded up")
+        ahead = math.ceil(ahead)
+    draft.set(key, True if ahead == 1 else ahead)
+    if options.peek("actor_rollout_ref.hybrid_engine") is False:
+        options.words("actor_rollout_ref.hybrid_engine", "placement")
+    for name in filter(options.__contains__, ("async_training.partial_rollout", "data.gen_batch_size")):
+        draft.account(name, "derived", "from train.overlap: above 1, requests continue across weight updates")
+    each = options.value("rollout.n_gpus_per_node", "rollout.devices", 8)
+    num_nodes = options.value("rollout.nnodes", "rollout.devices", 1)
+    generating = computed("the devices that generate", operator.mul, num_nodes, each)
+    draft.set("train.devices", training)
+    draft.set("rollout.devices", generating)
+    per_node = computed("the devices on a node", max, devices_on_a_node(launch) or 8, trainers_per_node, each)
+    return computed("the devices", operator.add, training, generating), per_node
+
+
+def _batches(options: Overrides) -> None:
+    draft = options.draft
+    size = "data.train_batch_size"
+    is_filtered = options.peek("algorithm.filter_groups.enable", False) is not False
+    if options.loop == "dapo" and "data.gen_batch_size" in options and not is_filtered:
+        options.drop("without a filter, the DAPO recipe trains on all of data.gen_batch_size", size)
+        size = "data.gen_batch_size"
+    prompts = options.copy(size, "rollout.prompts_per_step", 1024)
+    group = options.copy(f"{ROLLOUT}.n", "rollout.samples_per_prompt", 1)
+    mini = options.value(f"{ACTOR}.ppo_mini_batch_size", "train.samples_per_update", 256)
+    if mini != prompts:
+        samples = computed("the samples in an update", operator.mul, mini, group)
+        draft.set("train.samples_per_update", samples, f"verl counts prompts: {mini} x {group}")
+    if options.copy("trainer.total_training_steps", "train.steps") is None:
+        options.copy("trainer.total_epochs", "train.epochs", 30)
+    else:
+        epochs = options.peek("trainer.total_epochs", 30)
+        draft.comments["train.steps"] = f"verl would also stop after trainer.total_epochs, {epochs}"
+        options.drop("trainer.total_training_steps takes its place", "trainer.total_epochs")
+
+
+def _streamed_batches(options: Overrides) -> None:
+    """Imports the fully asynchronous loop's batches. A step is what it trains on between two weight updates."""
+    draft, key = options.draft, "rollout.prompts_per_step"
+    mini = options.value(f"{ACTOR}.ppo_mini_batch_size", "train.samples_per_update", 256)
+    fetches = options.value("async_training.trigger_parameter_sync_step", key, 4)
+    batches = options.value("async_training.require_batches", key, 1)
+    prompts = computed("the prompts between two weight updates", lambda *n: math.prod(n), mini, batches, fetches)
+    draft.set(key, prompts, f"between two weight updates: {mini} x {batches} x {fetches}")
+    group = options.copy(f"{ROLLOUT}.n", "rollout.samples_per_prompt", 1)
+    if mini != prompts:
+        draft.set("train.samples_per_update", computed("the samples in an update", operator.mul, mini, group))
+    total = options.require("rollout.total_rollout_steps", "train.steps")
+    draft.set("train.steps", computed("the steps", operator.floordiv, total, prompts), "verl counts prompts")
+    options.drop("the fully asynchronous loop does not read it", "data.train_batch_size")
+    options.drop("rollout.total_rollout_steps takes its place", "*.total_epochs trainer.total_training_steps")
