@@ -7,12 +7,12 @@ from itertools import product
 import pytest
 import yaml
 
-from tests.spec import test_engine_args, test_rules
+from tests.spec import test_algorithm, test_engine_args, test_rules
 from tests.support.lint import DENSE, MOE, findings_for, report_for
 from tests.support.specs import with_keys
 from vime.spec.loading import other_names
 from vime.spec.loading.tree import dotted
-from vime.spec.loading.validation import all_keys
+from vime.spec.loading.validation import all_keys, choices_at
 from vime.spec.planning.suggest import suggest
 
 KEYS = set(map(dotted, all_keys()))
@@ -40,8 +40,8 @@ def changes_named_in(found):
         changes = {}
         for key, value in re.findall(rf"(?:set|raise|keep|and) ({KEY})(?::| to| at or below) ({VALUE})", option):
             changes[found.key if key == "it" else key] = yaml.safe_load(value)
-        for key in re.findall(rf"remove ({KEY})", option):
-            changes[found.key if key == "it" else key] = None
+        for keys in re.findall(rf"remove ({KEY})(?: and ({KEY})$)?", option):
+            changes |= {found.key if key == "it" else key: None for key in keys if key}
         if "take it out" in option:  # of a URL
             changes[found.key] = "http://scorer.example/"
         changes = {key: value for key, value in changes.items() if key in KEYS or key == found.key}
@@ -76,6 +76,7 @@ def follow(base, changes):
 
 def test_every_change_that_a_hint_names_ends_its_finding():
     cases = [*test_rules.FAULTY, *test_engine_args.FAULTY, *EDGES]
+    cases += [(DENSE, changes) for changes, _ in test_algorithm.FAULTY]
     assert sum(follow(base, changes) for base, changes, *_ in cases) > 100
 
 
@@ -117,16 +118,35 @@ def test_an_offload_is_advised_away_only_if_the_devices_have_room(model, advice)
 
 
 OTHER_NAMES = [
-    ("rollout.top_k", 50, "vime has no top-k sampling"),
+    ("rollout.rollout_top_k", 50, "rollout.top_k"),
     ("rollout.min_p", 0.1, "vime has no min-p"),
-    ("eval.top-k", 50, "vime has no top-k sampling"),
-    ("rollout.engine_args.top_k", 50, "vime has no top-k sampling"),
+    ("eval.top-k", 50, "did you mean eval.top_k?"),
+    ("rollout.engine_args.top_k", 50, "set rollout.top_k"),
+    ("rollout.stop_strings", ["</answer>"], "is rollout.stop."),
+    ("rollout.stop_token_ids", [2], "vime has no key for stop tokens"),
     ("rollout.max_turns", 8, "rollout.generate"),
     ("train.lora", {"rank": 8}, "vime has no LoRA"),
-    ("algorithm.dual_clip", 3, "vime has no dual clipping"),
-    ("algorithm.clip_ratio_c", 3, "vime has no dual clipping"),
+    ("algorithm.clip_ratio_c", 3, "is algorithm.dual_clip."),
+    ("algorithm.epsilon_high", 0.28, "is algorithm.clip_high."),
+    ("algorithm.norm_adv_by_std_in_grpo", False, "is algorithm.advantage."),
+    ("algorithm.loss_type", "sapo", "is algorithm.policy_loss."),
+    ("algorithm.policy_loss.loss_mode", "gspo", "is algorithm.policy_loss."),
+    ("algorithm.tau_neg", 1.1, "did you mean algorithm.sapo.tau_neg?"),
+    ("algorithm.use_tis", True, "is algorithm.correction."),
+    ("algorithm.correction.rollout_is_threshold", 2, "is algorithm.correction.high."),
+    ("algorithm.filter_groups", {"enable": True}, "is algorithm.dynamic_sampling."),
+    ("algorithm.dynamic_sampling.max_num_gen_batches", 5, "is algorithm.dynamic_sampling.max_rounds."),
+    ("algorithm.dynamic_sampling.enable", True, "true turns the section on"),
+    ("algorithm.overlong.len", 512, "is algorithm.overlong.buffer_tokens."),
+    ("algorithm.mask_truncated_completions", True, "is algorithm.overlong.mask."),
+    ("algorithm.advantage", "rloo", "did you mean leave_one_out?"),
+    ("algorithm.advantage", "gae", "vime has no gae"),
+    ("algorithm.policy_loss", "vanilla", "did you mean ppo?"),
+    ("algorithm.loss_average", "seq-mean-token-sum-norm", "did you mean constant?"),
+    ("algorithm.correction.mode", "icepop", "did you mean mask?"),
+    ("algorithm.name", "drgrpo", "did you mean dr_grpo?"),
     ("train.optimizer.name", "sgd", "vime has no optimizer but AdamW"),
-    ("algorithm.name", "gspo", "vime has no gspo"),
+    ("algorithm.name", "gmpo", "vime has no gmpo"),
     ("model.dtype", "float16", "vime has no float16"),
     ("cluster.hardware", "a5", "vime has no a5"),
     ("model.dtype", "bf16", "did you mean bfloat16?"),
@@ -154,5 +174,8 @@ def test_another_frameworks_name_is_told_its_key_or_that_vime_lacks_it(key, valu
 
 def test_the_other_names_lead_to_keys_and_are_not_keys_themselves():
     assert other_names._KEYS.keys() <= KEYS
+    for name, choices in other_names._CHOICES.items():
+        valid = {choice for path in all_keys() if path[-1] == name for choice in choices_at(path)}
+        assert set(filter(None, choices.values())) <= valid and valid.isdisjoint(choices)
     # This fails when a missing feature is built: remove its row then.
     assert [key for key in KEYS if other_names.missing_feature(key)] == []

@@ -16,7 +16,7 @@ from vime.compile.folder import Folder
 from vime.compile.render import render
 from vime.compile.upstream import flag_groups
 from vime.importers.script import import_script
-from vime.spec.backends.upstream import derived_flags, known_flags
+from vime.spec.backends.upstream import derived_flags, flags_among, known_flags, optional_flags
 from vime.spec.loading.loader import load
 from vime.spec.loading.validation import all_keys
 
@@ -51,6 +51,8 @@ CHOICES = {
     "rollout.max_context_tokens": [4096],
     "rollout.temperature": [0.7],
     "rollout.top_p": [0.95],
+    "rollout.top_k": [20],
+    "rollout.stop": ["---", ["</answer>", "\n\nQ: $1"]],
     "rollout.memory_fraction": [0.75],
     "rollout.expert_parallel": [True],
     "rollout.eager": [False],
@@ -74,6 +76,9 @@ CHOICES = {
         {"schedule": "linear", "betas": [0.8, 0.999], "eps": 1e-15},
     ],
     "train.overlap": [True],
+    "algorithm.advantage": ["centered"],
+    "algorithm.policy_loss": ["gspo"],
+    "algorithm.correction": [True, {"low": 0.5, "high": 3}],
     "algorithm.clip_low": [0.1],
     "algorithm.clip_high": [0.2, 0.28],
     "algorithm.kl_loss_coef": [0.001],
@@ -84,13 +89,14 @@ CHOICES = {
         {"data": {"aime": "/e/a.jsonl", "b.2": f"{ODD}.parquet"}, "every": 3, "at_start": False},
         {"data": {"a": {"path": "/e/a.jsonl", "prompt_key": "q", "label_key": "l"}}, "temperature": 0},
         {"data": {"a": "/e/a.jsonl"}, "samples_per_prompt": 4, "top_p": 0.5, "max_response_tokens": 99},
+        {"data": {"a": "/e/a.jsonl"}, "top_k": 5},
     ],
     "checkpoint": [False, {"every": 4}],
     "tracking": [
         {"tensorboard": {}},
         {"wandb": {"project": "p", "entity": "e", "group": "g", "mode": "offline"}},
     ],
-    "upstream.args": [["--use-tis", "--tis-clip", "2.5"]],
+    "upstream.args": [["--use-opsm", "--opsm-delta", "2.5"]],
     "env": [{"HCCL_BUFFSIZE": "300", "NOTE": ODD}],
 }
 SMALL = {"name": "job", "output_root": "/runs", "cluster": {"hardware": "a2"}, "reward": "math", **UPSTREAM}
@@ -115,6 +121,24 @@ def flags_of(job):
     return {flag: values for lines in flag_groups(job).values() for flag, *values in lines}
 
 
+def settings_without(job, keys):
+    return {key: value for key, value in training_settings(job).items() if not key.startswith(keys)}
+
+
+def trackers(job):
+    """Without checkpoints no script names the output, and TensorBoard's default folder comes back as a path."""
+    events = job.tracking.tensorboard
+    return job.tracking.wandb, events and (events.path or f"{job.output}/tensorboard")
+
+
+def added_flags(job):
+    """The optional flags and those of upstream.args, each with its values, however they are split into words."""
+    names = {flag for flags in optional_flags(job).values() for flag in flags}
+    names |= {flag for _, flag in flags_among(job.upstream.args)}
+    lines = ([*flag.split("=", 1), *values] for flag, values in flags_of(job).items())
+    return {flag: values for flag, *values in lines if flag in names}
+
+
 def test_the_scripts_alone_give_the_spec_s_training_settings_back(jobs, tmp_path):
     for number, job in enumerate(jobs):
         folder = tmp_path / str(number) / job.name
@@ -129,8 +153,11 @@ def test_the_scripts_alone_give_the_spec_s_training_settings_back(jobs, tmp_path
             draft.set("cluster.slurm", {"nodes": 2})
         (folder / "back.yaml").write_text(draft.as_yaml())
         back = load(folder / "back.yaml").job
-        assert training_settings(back) == training_settings(job)
-        assert (back.name, back.upstream, back.tracking) == (job.name, job.upstream, job.tracking)
+        # The optional flags come back in upstream.args, and a preset's name adds nothing to its values.
+        skipped = ("algorithm.name", *optional_flags(job), *["eval.top_k"] * bool(job.rollout.top_k))
+        assert settings_without(back, skipped) == settings_without(job, skipped)
+        assert (back.name, back.upstream.path, trackers(back)) == (job.name, job.upstream.path, trackers(job))
+        assert added_flags(back) == added_flags(job)
         assert bool(back.checkpoint) == bool(job.checkpoint)
         if job.checkpoint:
             assert (back.output, back.checkpoint.every) == (job.output, job.checkpoint.every)
@@ -144,8 +171,9 @@ def test_every_emitted_flag_is_one_that_train_py_parses_and_that_the_spec_cannot
     assert len(engine) > 8 and engine <= {name.replace("-", "_") for name in re.findall(r'"--([\w-]+)"', source)}
     own = {flag for flag in emitted if "-vllm-" not in flag}
     assert len(own) > 100 and own <= set(known_flags())
+    optional = {flag for job in jobs for flags in optional_flags(job).values() for flag in flags}
     replaceable = {"--reward-key", "--train-memory-margin-bytes", "--no-gradient-accumulation-fusion"}
-    assert own - set(derived_flags(True)) == {*replaceable, "--use-tis", "--tis-clip"}
+    assert own - set(derived_flags(True)) == {*replaceable, *optional, "--use-opsm", "--opsm-delta"}
     assert {flag for flag in derived_flags(True) if "-vllm-" not in flag} <= set(known_flags())
 
 
@@ -190,6 +218,18 @@ REFUSED = [
     (DENSE, {"rollout.generate": "a.b", "rollout.generate_args": {"a": 1}}, "upstream-setting rollout.generate_args"),
     (DENSE, {"rollout.engine_args": {"tokenizer_mode": "slow"}}, "upstream-setting rollout.engine_args.tokenizer_mode"),
     (DENSE, {"tracking.swanlab": {}}, "upstream-setting tracking.swanlab"),
+    (DENSE, {"rollout.stop": ["</a>", "---"]}, "upstream-setting rollout.stop"),
+    (DENSE, {"algorithm.advantage": "leave_one_out"}, "upstream-algorithm algorithm.advantage"),
+    (DENSE, {"algorithm.advantage": {"function": "a.b"}}, "upstream-algorithm algorithm.advantage"),
+    (DENSE, {"algorithm.name": "cispo"}, "upstream-algorithm algorithm.policy_loss"),
+    (DENSE, {"algorithm.name": "sapo", "algorithm.sapo": {"tau_pos": 2}}, "upstream-algorithm algorithm.policy_loss"),
+    (DENSE, {"algorithm.policy_loss": {"function": "a.b"}}, "upstream-algorithm algorithm.policy_loss"),
+    (DENSE, {"algorithm.dual_clip": 3}, "upstream-algorithm algorithm.dual_clip"),
+    (DENSE, {"algorithm.name": "dr_grpo"}, "upstream-algorithm algorithm.loss_average"),
+    (DENSE, {"algorithm.correction.level": "sequence"}, "upstream-algorithm algorithm.correction.level"),
+    (DENSE, {"algorithm.correction.mode": "mask"}, "upstream-algorithm algorithm.correction.mode"),
+    (DENSE, {"algorithm.dynamic_sampling": True}, "upstream-algorithm algorithm.dynamic_sampling"),
+    (DENSE, {"algorithm.overlong": True}, "upstream-algorithm algorithm.overlong"),
     (DENSE, {"data.path": ["/a.jsonl", "/b.jsonl"]}, "upstream-data data.path"),
     (DENSE, {"data.path": "/a.Jsonl"}, "upstream-data data.path"),
     (DENSE, {"eval.data": {"a": {"path": "/a.jsonl", "reward": "dapo"}}}, "upstream-data eval.data.a.reward"),
@@ -207,6 +247,55 @@ def test_what_upstream_cannot_do_is_an_error_there_and_only_there(base, changes,
     errors = [found for found in findings_for(changes | UPSTREAM, base) if found.severity == "error"]
     assert [f"{found.rule} {found.key}" for found in errors] == [expected]
     assert not [found for found in findings_for(changes, base) if found.rule.startswith("upstream")]
+
+
+def test_each_fix_for_a_missing_algorithm_passes():
+    for _, changes, _ in (case for case in REFUSED if case[2].startswith("upstream-algorithm")):
+        (found,) = [found for found in findings_for(changes | UPSTREAM) if found.severity == "error"]
+        key, value = re.match(r"set (\S+): (\w+)", found.hint).groups()
+        kept = {name: each for name, each in changes.items() if name != "algorithm.sapo"}
+        assert not report_for(kept | UPSTREAM | {key: value}).has_errors
+
+
+def test_the_algorithm_and_the_sampling_become_train_py_s_own_flags():
+    changes = {"algorithm": {"name": "gspo", "advantage": "centered", "correction": {"low": 0.5}}}
+    changes |= {"rollout.top_k": 20, "rollout.stop": ["</a>", "Q:"], "eval": {"data": {"a": "/a.jsonl"}, "top_k": -1}}
+    before, after = (
+        flags_of(report_for(each | UPSTREAM).specs[0].job) for each in ({"eval.data.a": "/a.jsonl"}, changes)
+    )
+    assert {flag: values for flag, values in after.items() if before.get(flag) != values} == {
+        "--advantage-estimator": ["gspo"],
+        "--eps-clip": ["0.0003"],
+        "--eps-clip-high": ["0.0004"],
+        "--disable-grpo-std-normalization": [],
+        "--use-tis": [],
+        "--tis-clip": ["2.0"],
+        "--tis-clip-low": ["0.5"],
+        "--rollout-top-k": ["20"],
+        "--rollout-stop": ["</a>", "Q:"],
+        "--eval-top-k": ["-1"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "changes"),
+    [
+        (["--rollout-top-k", "20"], {"rollout.top_k": 20}),
+        (["--eval-top-k=20"], {"eval.top_k": 5}),
+        (["--rollout-stop", "Q:"], {"rollout.stop": "A:"}),
+        (["--use-tis"], {"algorithm.correction": True}),
+        (["--use-rollout-logprobs"], {"algorithm.correction": True}),
+        (["--disable-grpo-std-normalization"], {"algorithm.advantage": "centered"}),
+    ],
+)
+def test_a_flag_may_stay_in_upstream_args_until_its_key_is_set(words, changes):
+    passed = UPSTREAM | {"eval.data.a": "/a.jsonl", "train.overlap": True, "upstream.args": words}
+    report = report_for(passed)
+    assert report.findings == []
+    emitted = [word for lines in flag_groups(report.specs[0].job).values() for line in lines for word in line]
+    assert emitted[-len(words) :] == words and words[0].partition("=")[0] not in emitted[: -len(words)]
+    (found,) = findings_for(passed | changes)
+    assert (found.severity, found.key) == ("error", "upstream.args.0") and next(iter(changes)) in found.hint
 
 
 def test_a_flag_that_train_py_would_ignore_is_named():

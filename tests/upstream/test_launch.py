@@ -168,6 +168,45 @@ def test_a_change_to_what_is_learnt_is_refused_unless_it_is_accepted_or_the_star
     assert (job.output / "previous/checkpoints/iter_0000001").is_dir()
 
 
+def as_the_first_release_stored_it(output):
+    """Takes out of an output's job.json and learnt.json each key that the release did not write."""
+    released = json.loads((Path(__file__).parents[1] / "stored/52ffd45/reference/compiled/addition.json").read_text())
+    compiled, learnt = (json.loads((output / name).read_text()) for name in ("job.json", "learnt.json"))
+    for section in ("algorithm", "rollout"):
+        for name in compiled["job"][section].keys() - released["job"][section].keys():
+            del compiled["job"][section][name]
+            learnt.pop(f"{section}.{name}", None)
+    (output / "job.json").write_text(json.dumps(compiled))
+    (output / "learnt.json").write_text(json.dumps(learnt))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("rollout.top_k", 5), ("rollout.stop", "Q:"), ("algorithm.advantage", "centered"), ("algorithm.correction", True)],
+)
+def test_a_run_from_before_a_key_resumes_unless_that_key_is_set(job, key, value):
+    job.compile({"train.overlap": True})
+    job.prepare()
+    job.save(1)
+    as_the_first_release_stored_it(job.output)
+    assert "--load" in job.prepare()
+    as_the_first_release_stored_it(job.output)
+    job.compile({key: value})
+    with pytest.raises(JobError, match=f"changed since step 2:\n  {key}: .*\nuse --fresh"):
+        job.prepare()
+
+
+def test_a_finished_run_from_before_a_key_is_still_finished(job):
+    job.compile({"train.steps": None, "train.epochs": 1, "checkpoint": False})
+    job.prepare()
+    (job.output / "status.json").write_text('{"state": "succeeded"}')
+    as_the_first_release_stored_it(job.output)
+    assert "already finished" in job.prepare().reason
+    job.compile({"train.epochs": 2})
+    with pytest.raises(JobError, match="no checkpoint"):
+        job.prepare()
+
+
 def test_results_are_never_overwritten(job):
     job.prepare()
     job.save(3)

@@ -76,7 +76,7 @@ def _tune_process(command: str) -> None:
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="vime", description="GRPO jobs for Ascend NPUs, from a YAML spec.")
+    parser = argparse.ArgumentParser(prog="vime", description="RL training jobs for Ascend NPUs, from a YAML spec.")
     parser.add_argument("--version", action="version", version=f"vime {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

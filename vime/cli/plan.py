@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     if args.format == "json":
         print(json.dumps(result, indent=2))
     else:
-        blocks = [part(result) for part in (_summary, _devices, _memory, _batch, _ports) if has_plan]
+        blocks = [part(result) for part in (_summary, _devices, _memory, _algorithm, _batch, _ports) if has_plan]
         blocks += [_suggestions(result, spec)] if args.suggest else []
         print("\n\n".join("\n".join(block) for block in blocks))
     return int(report.has_errors)
@@ -119,6 +119,38 @@ def _memory(result: Plan) -> Iterator[str]:
         yield " " * 11 + ", ".join(f"{part} {size / GIB:,.1f}" for part, size in phase["parts"].items())
 
 
+def _algorithm(result: Plan) -> Iterator[str]:
+    algorithm = result["algorithm"]
+    advantage, loss = (_choice(algorithm[name]) for name in ("advantage", "policy_loss"))
+    average = {"sample": "by sample", "token": "by token", "constant": "over a constant length"}
+    yield f"Algorithm: {algorithm['name']}"
+    yield f"  {advantage} advantages; {loss} loss, averaged {average[algorithm['loss_average']]}"
+    if ratios := algorithm["clip_range"]:
+        dual = f", with a dual clip at {algorithm['dual_clip']:g}" if algorithm["dual_clip"] else ""
+        idle = "; with one update a step it is always 1" if result["batch"]["updates_per_step"] == 1 else ""
+        yield f"  the ratio is clipped at {ratios[0]:g} and {ratios[1]:g}{dual}{idle}"
+    if gate := algorithm.get("sapo"):
+        yield f"  the gate's temperatures are {gate['tau_pos']:g} and {gate['tau_neg']:g}"
+    if algorithm["kl_loss_coef"]:
+        yield f"  a KL term of {algorithm['kl_loss_coef']:g} x {algorithm['kl_type']}"
+    if algorithm["entropy_coef"]:
+        yield f"  an entropy bonus of {algorithm['entropy_coef']:g}"
+    if correction := algorithm["correction"]:
+        verb = "truncated to" if correction["mode"] == "truncate" else "masked outside"
+        limits = f"[{correction['low']:g}, {correction['high']:g}]"
+        yield f"  an importance weight for each {correction['level']}, {verb} {limits}"
+    overlong, limit = algorithm["overlong"], result["batch"]["max_response_tokens"]
+    if overlong and overlong["penalty"]:
+        start = max(limit - overlong["buffer_tokens"], 0)
+        yield f"  a length penalty that grows to {overlong['penalty']:g}, from {start:,} to {limit:,} tokens"
+    if overlong and overlong["mask"]:
+        yield "  truncated responses are left out of the loss"
+
+
+def _choice(value: str | dict[str, str]) -> str:
+    return value if isinstance(value, str) else f"{value['function']}'s"
+
+
 def _batch(result: Plan) -> Iterator[str]:
     batch = result["batch"]
     prompts, updates = (counted(batch["prompts_per_step"], "prompt"), counted(batch["updates_per_step"], "update"))
@@ -127,6 +159,12 @@ def _batch(result: Plan) -> Iterator[str]:
     yield "Each step"
     yield f"  {samples}, in {updates} of {batch['samples_per_update']:,}"
     yield f"  up to {longest:,} tokens a sample, and {budget:,} a micro-batch"
+    if sampling := result["algorithm"]["dynamic_sampling"]:
+        most, kept = batch["max_prompts_per_step"], sampling.get("function")
+        drawn = f"{counted(most, 'prompt')} ({counted(most * batch['samples_per_prompt'], 'sample')})"
+        yield f"  up to {drawn} are drawn, to find groups {f'that {kept} keeps' if kept else 'whose rewards differ'}"
+        if batch["epochs"]:
+            yield "  train.epochs counts the rows drawn, so the number of steps is not known beforehand"
     if batch["overlap"]:
         yield f"  generation runs up to {counted(batch['overlap'], 'step')} ahead of training"
     if cache := result["engines"]["cache"]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from vime.compile.templating import fill
 from vime.spec.backends.engine_args import argument_name
-from vime.spec.backends.upstream import MEMORY_MARGIN, MULTI_AGENT
+from vime.spec.backends.upstream import MEMORY_MARGIN, MULTI_AGENT, flag_words, optional_flags
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
@@ -63,9 +63,7 @@ def _lines(flags: Flags) -> Iterator[list[str]]:
         if value is not None and value is not False:
             values = [] if value is True else value if isinstance(value, list) else [value]
             words = [each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in values]
-            # argparse would take such a value for a flag.
-            is_dashed = len(words) == 1 and words[0].startswith("-") and not words[0][1:].replace(".", "").isdigit()
-            yield [f"{flag}={words[0]}"] if is_dashed else [flag, *words]
+            yield flag_words(flag, words)
 
 
 def _extra(job: Job) -> list[list[str]]:
@@ -74,6 +72,11 @@ def _extra(job: Job) -> list[list[str]]:
         lines += [[]] if word.startswith("--") or not lines else []
         lines[-1].append(word)
     return lines
+
+
+def _optional(job: Job, section: str) -> Flags:
+    chosen = (flags for key, flags in optional_flags(job).items() if key.startswith(f"{section}."))
+    return {flag: value for flags in chosen for flag, value in flags.items()}
 
 
 def _devices(job: Job) -> Flags:
@@ -169,6 +172,7 @@ def _rollout(job: Job) -> Flags:
         "--rollout-temperature": rollout.temperature,
         "--rollout-top-p": rollout.top_p,
         "--custom-generate-function-path": MULTI_AGENT if rollout.generate == "multi_agent" else rollout.generate,
+        **_optional(job, "rollout"),
     }
 
 
@@ -252,7 +256,7 @@ def _loss(job: Job) -> Flags:
     algorithm = job.algorithm
     has_kl = algorithm.kl_loss_coef > 0
     return {
-        "--advantage-estimator": algorithm.name,
+        "--advantage-estimator": "gspo" if algorithm.policy_loss == "gspo" else "grpo",
         "--eps-clip": algorithm.clip_low,
         "--eps-clip-high": algorithm.clip_high,
         "--entropy-coef": algorithm.entropy_coef,
@@ -260,6 +264,7 @@ def _loss(job: Job) -> Flags:
         "--kl-loss-coef": algorithm.kl_loss_coef,
         "--kl-loss-type": has_kl and algorithm.kl_type,
         "--calculate-per-token-loss": algorithm.loss_average == "token",
+        **_optional(job, "algorithm"),
     }
 
 
@@ -277,6 +282,7 @@ def _eval(job: Job) -> Flags:
         "--eval-top-p": evaluation.top_p,
         "--eval-max-response-len": evaluation.max_response_tokens,
         "--skip-eval-before-train": not evaluation.at_start,
+        **_optional(job, "eval"),
     }
 
 

@@ -33,6 +33,8 @@ def import_algorithm(options: Options) -> None:
             draft.set("algorithm.advantage", "centered")
         if draft.settings.get("reward") == "dapo" and options.peek("--reward-key") == "score":
             match_signed_rewards(draft)
+    elif options.peek("--advantage-estimator") == "gspo":
+        options.choose("--advantage-estimator", "algorithm.policy_loss", _LOSSES, "grpo")
     use_preset(draft)
 
 

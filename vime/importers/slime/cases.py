@@ -4,7 +4,7 @@ from vime.importers.model_flags import FROM_THE_CONFIG, OTHER_FAMILY, UNREAD_SHA
 from vime.importers.options import derived, dropped, unsupported
 
 CASES = [
-    unsupported("with upstream's train.py, vime runs only GRPO", "--advantage-estimator", unless="grpo"),
+    unsupported("with upstream's train.py, vime runs only GRPO and GSPO", "--advantage-estimator", unless="grpo"),
     unsupported("vime has no critic", "--critic-* --num-critic-only-steps --value-clip"),
     unsupported("vime trains all the weights", "--lora-* --*-params-name-list"),
     unsupported("vime's loss is a policy loss", "--loss-type", unless="policy_loss"),

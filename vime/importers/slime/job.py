@@ -19,7 +19,15 @@ from vime.importers.options import (
 from vime.importers.slime.algorithm import import_algorithm
 from vime.importers.slime.cases import CASES
 from vime.spec.backends.engine_args import DERIVED_ENGINE_ARGS, argument_name
-from vime.spec.backends.upstream import MEMORY_MARGIN, MULTI_AGENT, REWARDS, SOURCE_FOLDER, derived_flags, known_flags
+from vime.spec.backends.upstream import (
+    MEMORY_MARGIN,
+    MULTI_AGENT,
+    REWARDS,
+    SOURCE_FOLDER,
+    derived_flags,
+    flag_words,
+    known_flags,
+)
 from vime.spec.loading.placeholders import placeholder
 from vime.spec.models.defaults import MAX_PROMPT_TOKENS
 
@@ -347,7 +355,7 @@ def _pass_on(options: Options, launch: TrainingCommand) -> None:
     for flag in options.unread():
         is_derived = flag in derived_flags(has_shape) or compiled.get(flag) == options.values[flag]
         if not is_derived and flag in known_flags() and not is_credential_name(flag):
-            words += [flag, *options.words(flag, "upstream.args")]
+            words += flag_words(flag, options.words(flag, "upstream.args"))
     draft.set("upstream.args", words)
     if (folder := posixpath.dirname(launch.entry)).startswith("/") and folder != SOURCE_FOLDER:
         draft.notes.append(

@@ -31,8 +31,18 @@ _LEARNING_KEYS = (
     *("model.path", "model.weights", "model.reference"),
     *("rollout.prompts_per_step", "rollout.samples_per_prompt", "rollout.max_response_tokens"),
     *("rollout.max_context_tokens", "rollout.temperature", "rollout.top_p", "rollout.generate"),
+    *("rollout.top_k", "rollout.stop"),
     *("train.samples_per_update", "train.optimizer", "train.overlap"),
 )
+# What a run learnt with, if its learnt.json is older than these keys. This package cannot import the spec's defaults.
+_DEFAULTS_OF_LATER_KEYS = {
+    "rollout.top_k": 0,
+    "rollout.stop": [],
+    "algorithm.advantage": "normalized",
+    "algorithm.policy_loss": "ppo",
+    "algorithm.sapo": {"tau_pos": 1.0, "tau_neg": 1.05},
+    **{f"algorithm.{name}": False for name in ("dual_clip", "correction", "dynamic_sampling", "overlong")},
+}
 
 
 def main() -> int:
@@ -139,8 +149,9 @@ def prepare(config: NodeConfig, flags: list[str]) -> Verdict | None:
     if "--fresh" in flags and not is_restart:
         move_aside(output)
     step, earlier = Checkpoints(config).step, storage.read_json(output / _LEARNT_FILE)
+    earlier = earlier and _DEFAULTS_OF_LATER_KEYS | earlier
     status = records.read_status(output)
-    is_unchanged = storage.read_json(output / JOB_FILE).get("job") == config.job and earlier == learnt
+    is_unchanged = earlier == learnt and _keeps_values(storage.read_json(output / JOB_FILE).get("job"), config.job)
     if status.get("state") == "succeeded" and is_unchanged:
         return Verdict("succeeded", f"it had already finished; the results are in {output}")
     if not step and (status.get("step") or status.get("state") == "succeeded" or _has_others_results(output)):
@@ -160,6 +171,13 @@ def prepare(config: NodeConfig, flags: list[str]) -> Verdict | None:
     storage.write_whole(output / JOB_FILE, config.files[JOB_FILE].decode())
     records.update_status(output, state="starting", step=step, steps=train.get("steps"), reason=None)
     return None
+
+
+def _keeps_values(stored: Any, now: Any) -> bool:
+    """Whether every stored value is still the same. A later version of vime writes more keys for the same job."""
+    if isinstance(stored, dict) and isinstance(now, dict):
+        return all(name in now and _keeps_values(value, now[name]) for name, value in stored.items())
+    return bool(stored == now)
 
 
 def _model_config(config: NodeConfig) -> dict[str, Any]:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.resources import files
+from typing import Any
+
+from vime.spec.models import Job
 
 IMAGES = {
     "a2": "quay.io/ascend/vime:0.3.0-a2-vllm0.22.1rc1",
@@ -83,6 +86,30 @@ def derived_flags(has_shape: bool) -> Mapping[str, str]:
     return {flag: key for key, flags in table.items() for flag in flags.split()}
 
 
+def optional_flags(job: Job) -> dict[str, dict[str, Any]]:
+    """The flags that vime sets only for a key that is not at its default, with their values, by that key.
+
+    Until then `upstream.args` may hold them. True is a switch that is on, and a list is several words.
+    """
+    rollout, correction = job.rollout, job.algorithm.correction
+    flags: dict[str, dict[str, Any]] = {}
+    if rollout.top_k:
+        flags["rollout.top_k"] = {"--rollout-top-k": rollout.top_k}
+    if rollout.stop:
+        flags["rollout.stop"] = {"--rollout-stop": list(rollout.stop)}
+    if job.eval and job.eval.top_k != rollout.top_k:  # train.py has the same default
+        flags["eval.top_k"] = {"--eval-top-k": job.eval.top_k or -1}
+    if job.algorithm.advantage == "centered":
+        flags["algorithm.advantage"] = {"--disable-grpo-std-normalization": True}
+    if correction:
+        flags["algorithm.correction"] = {
+            "--use-tis": True,
+            "--tis-clip": correction.high,
+            "--tis-clip-low": correction.low,
+        }
+    return flags
+
+
 @cache
 def known_flags() -> Mapping[str, bool]:
     """Maps each flag of train.py to whether it takes a value."""
@@ -93,6 +120,12 @@ def known_flags() -> Mapping[str, bool]:
 def without_row_slice(path: str) -> str:
     """Removes the row slice that train.py allows after a data file's name, as in `rows.jsonl@[:100]`."""
     return re.sub(r"@\[-?\d*:-?\d*\]$", "", path)
+
+
+def flag_words(flag: str, values: list[str]) -> list[str]:
+    """A flag with its values, as words. One value that argparse would take for a flag is joined to it with `=`."""
+    is_dashed = len(values) == 1 and values[0].startswith("-") and not values[0][1:].replace(".", "").isdigit()
+    return [f"{flag}={values[0]}"] if is_dashed else [flag, *values]
 
 
 def flags_among(words: tuple[str, ...]) -> Iterator[tuple[int, str]]:

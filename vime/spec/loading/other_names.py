@@ -1,6 +1,6 @@
 """Hints for names from verl, slime and vLLM: the spec's key for each, or the feature that vime lacks.
 
-Without these, a key for a missing feature would be taken for a misspelling of another, as top_k for top_p.
+Without these, a key for a missing feature would be taken for a misspelling of another, as min_p for top_p.
 """
 
 from vime.spec.backends.backend_args import OTHER_KERNEL_SWITCHES
@@ -25,7 +25,10 @@ _KEYS = {
     "rollout.devices_per_engine": "rollout.tensor_parallel_size rollout.tensor_model_parallel_size rollout.tp",
     "rollout.prompts_per_step": "train_batch_size rollout.batch_size data.batch_size",
     "rollout.samples_per_prompt": "rollout.n n_samples num_generations group_size",
-    "rollout.max_response_tokens": "max_response_length response_length max_new_tokens rollout.max_tokens",
+    "rollout.max_response_tokens": "max_response_length response_length max_new_tokens rollout.max_tokens "
+    "max_completion_length",
+    "rollout.top_k": "rollout_top_k",
+    "rollout.stop": "rollout_stop stop_strings stop_words stop_sequences",
     "rollout.max_context_tokens": "max_model_len",
     "rollout.memory_fraction": "gpu_memory_utilization mem_fraction_static",
     "rollout.eager": "enforce_eager",
@@ -51,13 +54,34 @@ _KEYS = {
     "train.optimizer.warmup_steps": "lr_warmup_steps lr_warmup_iters lr_warmup_steps_ratio warmup_ratio",
     "train.optimizer.clip_grad": "grad_clip max_grad_norm",
     "algorithm.name": "adv_estimator advantage_estimator",
-    "algorithm.clip_low": "clip_ratio clip_ratio_low eps_clip",
-    "algorithm.clip_high": "clip_ratio_high eps_clip_high",
+    "algorithm.advantage": "norm_adv_by_std_in_grpo disable_grpo_std_normalization grpo_std_normalization "
+    "scale_rewards",
+    "algorithm.advantage.function": "custom_advantage_function_path custom_reward_post_process_path",
+    "algorithm.policy_loss": "loss_mode loss_type importance_sampling_level",
+    "algorithm.policy_loss.function": "custom_loss_function_path",
+    "algorithm.clip_low": "clip_ratio clip_ratio_low eps_clip algorithm.epsilon epsilon_low",
+    "algorithm.clip_high": "clip_ratio_high eps_clip_high epsilon_high",
+    "algorithm.dual_clip": "clip_ratio_c eps_clip_c algorithm.delta",
+    "algorithm.sapo.tau_pos": "sapo_temperature_pos",
+    "algorithm.sapo.tau_neg": "sapo_temperature_neg",
+    "algorithm.correction": "rollout_correction use_tis custom_tis_function_path vllm_importance_sampling_correction "
+    "vllm_importance_sampling_mode",
+    "algorithm.correction.level": "rollout_is",
+    "algorithm.correction.low": "tis_clip_low",
+    "algorithm.correction.high": "tis_clip rollout_is_threshold tis_imp_ratio_cap vllm_importance_sampling_cap",
+    "algorithm.dynamic_sampling": "filter_groups over_sampling_batch_size gen_batch_size",
+    "algorithm.dynamic_sampling.max_rounds": "max_num_gen_batches",
+    "algorithm.dynamic_sampling.function": "dynamic_sampling_filter_path dynamic_sampling.metric",
+    "algorithm.overlong": "overlong_buffer overlong_buffer_cfg",
+    "algorithm.overlong.buffer_tokens": "overlong.len overlong_buffer_len soft_punish_cache",
+    "algorithm.overlong.penalty": "penalty_factor overlong_penalty_factor",
+    "algorithm.overlong.mask": "mask_truncated_completions overlong_filtering",
     "algorithm.kl_loss_coef": "use_kl_loss kl_coef algorithm.beta",
     "algorithm.kl_type": "kl_loss_type",
     "algorithm.loss_average": "loss_agg_mode calculate_per_token_loss",
     "eval.data": "val_files eval.path eval.name",
     "eval.every": "test_freq eval_interval",
+    "eval.top_k": "eval_top_k",
     "eval.at_start": "val_before_train",
     "eval.max_response_tokens": "eval.max_response_length eval.max_new_tokens eval.max_tokens",
     "eval.samples_per_prompt": "eval.n eval.n_samples",
@@ -69,10 +93,9 @@ _BY_A_HOOK = "a function in rollout.generate can do it (docs/hooks.md)"
 _BY_A_REWARD = "a reward function can do it (docs/rewards.md)"
 # Each feature with its names, and what can be done instead.
 _MISSING_FEATURES = {
-    "top-k sampling": ("top_k rollout_top_k", ""),
     "min-p sampling": ("min_p", ""),
     "sampling penalties": ("repetition_penalty presence_penalty frequency_penalty", ""),
-    "key for stop strings": ("stop stop_token_ids rollout_stop", _BY_A_HOOK),
+    "key for stop tokens": ("stop_token_ids rollout_stop_token_ids", "rollout.stop takes texts"),
     "built-in tools or agents": ("tools agent max_turns multi_turn tool_key", _BY_A_HOOK),
     "data parallelism within an engine": ("rollout.data_parallel rollout.data_parallel_size", ""),
     "key for data parallelism": ("parallel.data parallel.dp", "it follows from train.devices"),
@@ -82,13 +105,13 @@ _MISSING_FEATURES = {
     "lowest learning rate": ("min_lr min_lr_ratio", ""),
     "second pass over a step's samples": ("ppo_epochs", ""),
     "critic": ("critic gamma lam", ""),
-    "advantage but GRPO's": ("advantage norm_adv_by_std_in_grpo", ""),
-    "loss but the clipped ratio": ("policy_loss loss_mode loss_type sapo", ""),
-    "dual clipping": ("dual_clip clip_ratio_c eps_clip_c", ""),
+    "whitening of advantages over a batch": ("normalize_advantages", "algorithm.advantage compares within a group"),
     "KL penalty in the reward": ("use_kl_in_reward kl_ctrl kl_penalty", "algorithm.kl_loss_coef puts one in the loss"),
-    "key for importance sampling": ("correction rollout_correction use_tis tis_clip", "train.overlap turns it on"),
-    "dynamic sampling": ("dynamic_sampling filter_groups over_sampling_batch_size", ""),
-    "length penalty": ("overlong overlong_buffer", _BY_A_REWARD),
+    "rejection sampling": ("rollout_rs rollout_rs_threshold", "`algorithm.correction.mode: mask` is the nearest"),
+    "`enable` switch": (
+        "dynamic_sampling.enable overlong.enable correction.enable",
+        "a map or true turns the section on, and false turns it off",
+    ),
     "combined rewards": ("reward.sum reward.weights reward.by reward.cases reward.otherwise", _BY_A_REWARD),
     "worker processes or time limit for a reward": ("reward.processes reward.timeout reward.on_error", _BY_A_REWARD),
     "weighted data sources": ("data.sources data.weights", "data.path takes a list of files"),
@@ -99,13 +122,22 @@ _MISSING_FEATURES = {
     "saving of all rollouts": ("save_rollouts rollout_data_dir", ""),
     "MLflow tracker": ("mlflow", "use tensorboard, wandb or swanlab"),
 }
+_OTHER_ESTIMATORS = ("gae", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "opo", "grpo_passk")
 # By the key's last name: other spellings of a choice, and None for a choice that vime lacks.
 _CHOICES: dict[str, dict[str, str | None]] = {
     "hardware": dict.fromkeys(("a5", "950", "310p", "910a", "gpu", "cuda")),
     "dtype": {"bf16": "bfloat16", "fp32": "float32", **dict.fromkeys(("float16", "fp16", "half", "fp8", "float8"))},
-    "name": dict.fromkeys(("dapo", "gspo", "dr_grpo", "drgrpo", "rloo", "cispo", "sapo", "ppo", "gae", "gpg", "gmpo")),
+    "name": dict.fromkeys(("ppo", "gpg", "gmpo", *_OTHER_ESTIMATORS)),
+    "advantage": {"grpo": "normalized", "group": "normalized", "dr_grpo": "centered", "none": "centered"}
+    | {"rloo": "leave_one_out", **dict.fromkeys(("batch", *_OTHER_ESTIMATORS))},
+    "policy_loss": dict.fromkeys(("vanilla", "grpo", "dapo", "dr_grpo", "bnpo", "policy_loss"), "ppo")
+    | dict.fromkeys(("gpg", "clip_cov", "kl_cov", "geo_mean", "gmpo")),
+    "level": {"seq": "sequence", "geometric": None},
+    "mode": dict.fromkeys(("tis", "clip", "token_truncate", "sequence_truncate"), "truncate")
+    | dict.fromkeys(("icepop", "token_mask", "sequence_mask"), "mask"),
     "backend": dict.fromkeys(("sglang", "deepspeed", "trtllm")),
-    "loss_average": {"token-mean": "token", "seq-mean-token-mean": "sample", "constant": None},
+    "loss_average": {"token-mean": "token", "dapo": "token", "seq-mean-token-mean": "sample", "grpo": "sample"}
+    | {"seq-mean-token-sum-norm": "constant", "dr_grpo": "constant", "seq-mean-token-sum": None},
     "kl_type": {"kl": "k1", "mse": "k2", "abs": None, "full": None},
 }
 

@@ -55,6 +55,7 @@ def validate(tree: YamlNode, data: dict[str, Any]) -> tuple[Job | None, list[Fau
     unknown += islice(_unknown_null_keys(tree, ()), MAX_FINDINGS)
     faults = [_unknown_key(tree, path) for path in unknown]
     meant = {fault.doubted[:depth] for fault in faults for depth in range(1, len(fault.doubted) + 1)}
+    meant |= {(*fault.doubted, "function") for fault in faults}  # as in verl's `policy_loss: {loss_mode: gspo}`
     parents = {path[:depth] for path, _ in errors for depth in range(len(path))}
     # A misspelt key also leaves the right one missing, and a bad item also leaves its list short.
     echoes = {"missing": meant, "too_short": parents}
@@ -136,11 +137,19 @@ def _finding(tree: YamlNode, path: KeyPath, error: ErrorDetails) -> Finding:
         hint = "write `secrets: [NAME]`, and export NAME" if path == ("secrets",) else secrets_hint(path)
     elif isinstance(error["input"], str) and may_be_credential(str(path[-1]), error["input"]):
         message = f"{key} must be {expected}"
+    elif _is_bare_function(path, error["input"]):
+        hint = f"for your own function, write {{function: {error['input']}}}"
     elif isinstance(error["input"], str) and "：" in error["input"] and "map" in expected:
         message, hint = f"{message}: {FULL_WIDTH_COLON}", USE_ASCII_COLON
     elif isinstance(error["input"], str) and "，" in error["input"]:
         hint = "a full-width comma (，) does not separate items; type an ASCII comma"
     return Finding(position, "error", "invalid-value", key, message, hint)
+
+
+def _is_bare_function(path: KeyPath, value: object) -> bool:
+    """Whether a function's dotted path was written where a map with the key `function` belongs."""
+    names = value.split(".") if isinstance(value, str) and len(value) < 200 else []
+    return len(names) > 1 and all(map(str.isidentifier, names)) and "function" in fields_at(path)
 
 
 def _expectation(error: ErrorDetails) -> tuple[str, str | None]:

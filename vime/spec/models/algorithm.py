@@ -94,6 +94,20 @@ class Algorithm(Section):
     )
 
     @property
+    def title(self) -> str:
+        """The preset's name as papers write it."""
+        return "Dr. GRPO" if self.name == "dr_grpo" else self.name.upper()
+
+    @property
+    def has_clip_range(self) -> bool:
+        """Whether the policy loss reads clip_low and clip_high."""
+        return self.policy_loss in ("ppo", "gspo", "cispo")
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        return 1 - self.clip_low, 1 + self.clip_high
+
+    @property
     def functions(self) -> dict[str, str]:
         """The dotted paths of the user's functions, by their keys."""
         paths = {name: getattr(getattr(self, name), "function", None) for name in _KEYS_WITH_FUNCTIONS}
@@ -119,6 +133,10 @@ _DIFFERENCES_FROM_GRPO: dict[str, dict[str, Any]] = {
     "cispo": {"policy_loss": "cispo", "loss_average": "token", "clip_low": 1.0, "clip_high": 4.0},
     "sapo": {"policy_loss": "sapo"},
 }
+
+
+def default_buffer_tokens(max_response_tokens: int) -> int:
+    return max(max_response_tokens // 5, 1)
 
 
 def preset(name: str) -> Algorithm:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from vime.spec.backends.upstream import IMAGES, SOURCE_FOLDER
 from vime.spec.families.presets import find_preset
 from vime.spec.models import Job
-from vime.spec.models.algorithm import Algorithm, Correction, preset
+from vime.spec.models.algorithm import Algorithm, Correction, default_buffer_tokens, preset
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.base import Section
 from vime.spec.models.cluster import Cluster, Container, Node, port_range
@@ -123,7 +123,7 @@ def _algorithm(job: Job) -> Algorithm:
         algorithm = _fill(algorithm, clip_high=algorithm.clip_low)
     is_corrected = job.train.overlap and job.runtime == "bundled"
     algorithm = _fill(algorithm, **dict(preset(algorithm.name), correction=Correction() if is_corrected else False))
-    fifth = max(job.rollout.max_response_tokens // 5, 1)
+    fifth = default_buffer_tokens(job.rollout.max_response_tokens)
     return with_values(algorithm, {"overlong": algorithm.overlong and _fill(algorithm.overlong, buffer_tokens=fifth)})
 
 

@@ -76,7 +76,9 @@ class Job(Section):
         Checkpoint, "When to save, or false for never."
     )
     tracking: Tracking = section(Tracking, "Where metrics go, besides metrics.jsonl.")
-    python_path: tuple[NonEmptyText, ...] = key((), "Folders where reward and generate functions live.")
+    python_path: tuple[NonEmptyText, ...] = key(
+        (), "Folders with your own functions: reward, generate and those of `algorithm`."
+    )
     env: dict[VariableName, VariableValue] = key({}, "Environment variables. Each is the text as typed.")
     secrets: tuple[VariableName, ...] = key((), "Names of variables to take from the launching shell.")
     lint: Lint = section(Lint, "Settings for `vime lint`.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
+from vime.spec.models.algorithm import CustomFunction
 from vime.spec.models.defaults import with_values
 from vime.spec.models.inputs import is_folder
 
@@ -69,6 +70,12 @@ def node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
         paths["tracking.tensorboard.path"] = job.tracking.tensorboard.path
     yield from (([key], path) for key, path in paths.items())
     yield from data_files(job)
+
+
+def imports_policy_loss(compiled: JobFile, node: str) -> bool:
+    """Whether this node has a trainer rank that imports the user's policy loss, and so needs `python_path`."""
+    is_custom = isinstance(compiled.job.algorithm.policy_loss, CustomFunction)
+    return is_custom and any(slot.node == node for slot in compiled.layout.trainer)
 
 
 class ModelNeed(NamedTuple):

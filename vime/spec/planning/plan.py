@@ -1,8 +1,9 @@
-"""A job's layout, memory and batch arithmetic as plain data."""
+"""A job's layout, memory, algorithm and batch arithmetic as plain data."""
 
 from typing import Any
 
 from vime.spec.models import Job
+from vime.spec.models.algorithm import Algorithm
 from vime.spec.planning import memory
 from vime.spec.planning.layout import Layout, longest_sample, stage_layers
 from vime.spec.rules import passes
@@ -14,7 +15,7 @@ def can_plan(job: Job) -> bool:
 
 
 def plan(job: Job) -> dict[str, Any]:
-    layout, shape = Layout.of(job), job.model.shape
+    layout, shape, sampling = Layout.of(job), job.model.shape, job.algorithm.dynamic_sampling
     parallel = job.train.parallel.model_dump(exclude_none=True)
     return {
         "name": job.name,
@@ -38,12 +39,16 @@ def plan(job: Job) -> dict[str, Any]:
         "nodes": _nodes(layout),
         "memory": phases(job),
         "ports": layout.ports.model_dump(mode="json"),
+        "algorithm": _algorithm(job.algorithm),
         "batch": {
             "prompts_per_step": job.rollout.prompts_per_step,
+            "max_prompts_per_step": job.rollout.prompts_per_step * (sampling.max_rounds if sampling else 1),
             "samples_per_prompt": job.rollout.samples_per_prompt,
             "samples_per_step": layout.samples_per_step,
             "samples_per_update": job.train.samples_per_update,
             "updates_per_step": layout.updates_per_step,
+            "epochs": job.train.epochs,
+            "max_response_tokens": job.rollout.max_response_tokens,
             "overlap": int(job.train.overlap),
             "max_sample_tokens": longest_sample(job),
             "micro_batch_tokens": job.train.max_tokens_per_device * job.train.parallel.context,
@@ -67,6 +72,13 @@ def phases(job: Job) -> list[dict[str, Any]]:
         {"phase": phase.name, "total": phase.total, "capacity": capacity, "parts": phase.parts}
         for phase, capacity in found
     ]
+
+
+def _algorithm(algorithm: Algorithm) -> dict[str, Any]:
+    """The settings that apply. The clip range is given as its two ratios."""
+    unread = {"clip_low", "clip_high", *(() if algorithm.policy_loss == "sapo" else ("sapo",))}
+    settings = algorithm.model_dump(mode="json", exclude=unread, exclude_none=True)
+    return settings | {"clip_range": list(algorithm.clip_range) if algorithm.has_clip_range else None}
 
 
 def _nodes(layout: Layout) -> list[dict[str, Any]]:

@@ -25,6 +25,7 @@ TOPICS = {
     "trainer": "The trainer's layout",
     "engines": "Engines",
     "batches": "Batches and lengths",
+    "algorithm": "The algorithm",
     "capacity": "Memory",
     "inputs": "Data, rewards and paths",
     "variables": "Environment",

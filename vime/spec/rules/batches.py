@@ -1,9 +1,11 @@
 """Rules on batch sizes, sequence lengths and the length of the job."""
 
 from math import isqrt
+from typing import NamedTuple
 
 from vime.spec.families.overrides import rope_of
 from vime.spec.models import Job
+from vime.spec.models.algorithm import CustomFunction
 from vime.spec.planning.layout import longest_sample, samples_per_step
 from vime.spec.rules.base import Problems, either, error, rule, warning
 from vime.spec.rules.models import config_override
@@ -28,19 +30,39 @@ def job_length(job: Job) -> Problems:
         yield error("train.steps", "the job has no length", "set train.steps or train.epochs")
 
 
+class IdenticalSamples(NamedTuple):
+    key: str
+    cause: str
+    fix: str
+
+
+def identical_samples(job: Job) -> IdenticalSamples | None:
+    """Finds a setting with which a group never has two different samples. A generate hook may make its own."""
+    rollout = job.rollout
+    if rollout.samples_per_prompt == 1 and not rollout.generate:
+        cause = "one sample a prompt has nothing to be compared with"
+        return IdenticalSamples("rollout.samples_per_prompt", cause, "use at least 2 (8 is usual)")
+    if rollout.top_k == 1 and rollout.generate in (None, "multi_agent"):
+        cause = "a top_k of 1 is greedy, and makes a prompt's samples all the same"
+        return IdenticalSamples("rollout.top_k", cause, "remove rollout.top_k (eval.top_k may be 1)")
+    return None
+
+
 @rule("error")
 def no_learning_signal(job: Job) -> Problems:
     """Every advantage would be 0.
 
     GRPO learns from how each sample's reward compares with the others of its prompt. With one sample, or
-    greedy sampling, there is no difference. A generate hook may return several samples for one call.
+    greedy sampling, there is no difference. A generate hook may return several samples for one call, and your
+    own advantage or loss function may need no comparison.
 
     Fails: rollout.samples_per_prompt=1
     Passes: rollout.samples_per_prompt=8
     """
-    if job.rollout.samples_per_prompt == 1 and not job.rollout.generate:
-        message = "one sample a prompt has nothing to be compared with, so nothing is learnt"
-        yield error("rollout.samples_per_prompt", message, "use at least 2; 8 is usual")
+    if found := identical_samples(job):
+        parts = (job.algorithm.advantage, job.algorithm.policy_loss)
+        if not any(isinstance(part, CustomFunction) for part in parts):
+            yield error(found.key, f"{found.cause}, so nothing is learnt", found.fix)
     if job.rollout.temperature == 0:
         message = "at temperature 0 a prompt's samples are all the same, so nothing is learnt"
         yield error("rollout.temperature", message, "use about 1.0; eval.temperature may be 0")

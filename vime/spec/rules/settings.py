@@ -110,7 +110,7 @@ def unused_setting(job: Job) -> Problems:
     if job.upstream.path and job.runtime != "upstream":
         message = "upstream.path is where train.py lives, which this job does not run"
         yield error("upstream.path", message, "remove it, or set runtime: upstream")
-    if job.rollout.generate_args and not job.rollout.generate and not getattr(job.reward, "function", None):
+    if job.rollout.generate_args and not _has_function_with_args(job):
         message = "no function would read rollout.generate_args"
         yield error("rollout.generate_args", message, "set rollout.generate, or remove them")
     if job.train.backend == "megatron" and job.runtime == "bundled":
@@ -129,6 +129,13 @@ def unused_setting(job: Job) -> Problems:
             yield warning("cluster.cann_path", "CANN is not used on cpu", "remove cluster.cann_path")
         if job.container and job.container.npu_smi:
             yield warning("container.npu_smi", "npu-smi is not used on cpu", "remove container.npu_smi")
+
+
+def _has_function_with_args(job: Job) -> bool:
+    """Whether any of the user's functions is given `args`: generate, a reward, or dynamic sampling's filter."""
+    rewards = [job.reward, *(each.reward for each in (job.eval.sets.values() if job.eval else ()))]
+    parts = [*rewards, job.algorithm.dynamic_sampling]
+    return bool(job.rollout.generate) or any(part and getattr(part, "function", None) for part in parts)
 
 
 def _unused_megatron_args(job: Job) -> Problems:

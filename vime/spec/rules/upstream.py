@@ -1,11 +1,19 @@
 """Rules on what upstream's train.py does not support. They apply only with `runtime: upstream`."""
 
+import re
 from collections.abc import Iterator
 from ipaddress import IPv4Address
 from itertools import islice
 
 from vime.spec.backends.engine_args import argument_name
-from vime.spec.backends.upstream import REWARDS, derived_flags, flags_among, known_flags, without_row_slice
+from vime.spec.backends.upstream import (
+    REWARDS,
+    derived_flags,
+    flags_among,
+    known_flags,
+    optional_flags,
+    without_row_slice,
+)
 from vime.spec.families.limits import or_use
 from vime.spec.findings import nearest
 from vime.spec.models import Job
@@ -13,6 +21,7 @@ from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import Data, EvalSet, is_folder
 from vime.spec.planning.layout import num_replicas
 from vime.spec.planning.paths import models_by_key
+from vime.spec.rules.algorithm import unused_algorithm_setting
 from vime.spec.rules.base import Problems, either, error, rule, warning
 from vime.spec.rules.batches import update_size
 from vime.spec.rules.placement import too_few_devices
@@ -22,6 +31,12 @@ from vime.spec.rules.trainer import trainer_devices
 _WITHHELD_ENGINE_ARGS = {
     *("tokenizer_mode", "tokenizer_revision", "trust_remote_code", "node_rank", "master_addr", "master_port"),
     *("data_parallel_backend", "distributed_executor_backend", "enable_return_routed_experts"),
+}
+
+# With these flags, train.py would refuse the key or do something else.
+_FLAGS_AGAINST_KEY = {
+    "algorithm.advantage": ("--disable-rewards-normalization", "--custom-reward-post-process-path"),
+    "algorithm.correction": ("--custom-tis-function-path", "--use-rollout-logprobs"),
 }
 
 
@@ -73,6 +88,12 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
         yield "data.prompt_suffix", "adds nothing to a prompt", "put the text in the data"
     if job.rollout.generate_args:
         yield "rollout.generate_args", "has no generate_args", "give --custom-config-path in upstream.args"
+    if len(job.rollout.stop) > 1 and any(re.fullmatch("-[^ ]+", text) for text in job.rollout.stop):
+        yield (
+            "rollout.stop",
+            "would take a stop text that starts with - for a flag",
+            "leave that text out, or give it alone",
+        )
     if job.tracking.swanlab:
         yield "tracking.swanlab", "does not log to SwanLab", "use wandb or tensorboard"
     if isinstance(job.reward, str) and job.reward not in REWARDS:
@@ -80,6 +101,46 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
     for key, path in models_by_key(job).items():
         if not is_folder(path):
             yield key, "loads folders, not hub ids", "download it"
+
+
+@rule("error", after=[unused_algorithm_setting, upstream_setting], runtime="upstream")
+def upstream_algorithm(job: Job) -> Problems:
+    """Upstream's train.py does not have this part of the algorithm.
+
+    It has the losses `ppo` and `gspo`, the advantages `normalized` and `centered`, and a correction that truncates
+    each token's weight. It accepts a flag for dual clipping, but does not use it. Its own dynamic sampling keeps the
+    groups that finish first, and has no limit on rounds.
+
+    Fails: runtime=upstream; algorithm.name=rloo
+    Passes: runtime=upstream; algorithm.advantage=centered
+    """
+    for name, why, value in _missing_algorithm_parts(job):
+        key = f"algorithm.{name}"
+        hint = f"set {key}: {value}{_or_bundled(job)}"
+        if name == "dynamic_sampling":
+            hint += "; --dynamic-sampling-filter-path in upstream.args turns on train.py's own kind"
+        yield error(key, f"upstream's train.py {why}", hint)
+
+
+def _missing_algorithm_parts(job: Job) -> Iterator[tuple[str, str, str]]:
+    """Yields each unsupported key of `algorithm`, with what train.py lacks and a value that it has."""
+    algorithm = job.algorithm
+    if algorithm.advantage not in ("normalized", "centered"):
+        yield "advantage", "has only the advantages normalized and centered", "centered"
+    if algorithm.policy_loss not in ("ppo", "gspo"):
+        yield "policy_loss", "has only the losses ppo and gspo", "ppo"
+    if algorithm.dual_clip:
+        yield "dual_clip", "has no dual clipping: it accepts --eps-clip-c, but does not use it", "false"
+    if algorithm.loss_average == "constant":
+        yield "loss_average", "averages only by sample or by token", "token"
+    if algorithm.correction and algorithm.correction.level != "token":
+        yield "correction.level", "has a flag only for each token's own weight", "token"
+    if algorithm.correction and algorithm.correction.mode != "truncate":
+        yield "correction.mode", "has a flag only for truncating a weight", "truncate"
+    if algorithm.dynamic_sampling:
+        yield "dynamic_sampling", "does not filter groups in row order, nor limit the rounds", "false"
+    if algorithm.overlong:
+        yield "overlong", "has no length penalty, and no mask for truncated responses", "false"
 
 
 @rule("error", after=[upstream_setting], runtime="upstream")
@@ -137,12 +198,16 @@ def upstream_flag(job: Job) -> Problems:
     """`upstream.args` repeats a flag that vime derives, or has one that train.py does not know.
 
     The layout and the rules rely on vime's value, so change the key that it comes from. train.py silently
-    ignores an unknown flag. That is only a warning, since MindSpeed and newer images add flags.
+    ignores an unknown flag. That is only a warning, since MindSpeed and newer images add flags. The flags for
+    top-k, stop texts, centered advantages and the correction are refused only if their key is set too.
 
     Fails: runtime=upstream; upstream.args=[--lr, 2e-6]
     Passes: runtime=upstream; upstream.args=[--use-tis, --tis-clip, 2]
     """
     words, derived = job.upstream.args, derived_flags(job.model.shape is not None)
+    set_keys = {
+        flag: key for key, flags in optional_flags(job).items() for flag in (*flags, *_FLAGS_AGAINST_KEY.get(key, ()))
+    }
     if words and not words[0].startswith("--"):
         yield error("upstream.args.0", f"{words[0][:60]!r} is not a flag", "start the list with a flag")
     for index, flag in islice(flags_among(words), 500):
@@ -152,6 +217,10 @@ def upstream_flag(job: Job) -> Problems:
         elif flag in derived:
             hint = f"remove it, and set {derived[flag]}" if derived[flag] else "remove it"
             yield error(key, f"vime derives {flag}", hint)
+        elif flag in set_keys:
+            yield error(
+                key, f"{flag} and {set_keys[flag]} set the same thing", f"remove the flag, or remove {set_keys[flag]}"
+            )
         elif flag in known_flags():
             continue
         elif flag.startswith(("--vllm-", "--no-vllm-")):
