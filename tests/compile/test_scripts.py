@@ -224,3 +224,15 @@ def test_the_readme_says_where_to_start_a_job_with_relative_paths():
     assert all(f"`{path}`" in start for path in ("runs", "data/rows.jsonl", "hooks", "./model"))
     assert "\nTHIS_FOLDER/nodes/local/launch.sh\n" in start
     assert "\nnodes/local/launch.sh\n" in render(make_job({"output_root": "/runs"}))["README.md"]
+
+
+def test_the_readme_names_the_algorithm():
+    assert "\nDr. GRPO on `/models/tiny`" in render(make_job({"algorithm.name": "dr_grpo"}))["README.md"]
+
+
+@pytest.mark.parametrize(("key", "nodes"), [("policy_loss", "ab"), ("advantage", "a"), ("dynamic_sampling", "a")])
+def test_python_path_is_mounted_on_the_nodes_that_import_a_function(key, nodes):
+    changes = {"cluster.nodes": [{"name": name, "address": f"192.0.2.{at}"} for at, name in enumerate("abc", 1)]}
+    changes |= {"container": True, "output_root": "/runs", "train.devices": 4, "python_path": ["/parts"]}
+    files = render(make_job(changes | {f"algorithm.{key}.function": "my.part"}))
+    assert [name for name in "abc" if " ro /parts\n" in files[f"nodes/{name}/docker.sh"]] == list(nodes)

@@ -113,6 +113,8 @@ def test_the_rules_that_lint_skipped_run_on_the_real_shape(node):
         (["1+1"], {"data.prompt_key": "input"}, "error: .*row 1 has no 'input'.*data.prompt_key"),
         (["1+1", "two"], {}, "error: .*row 1 cannot be scored by last_number.*"),
         (["1+1", 1, 3], {}, "error: the data has 3 usable rows, and a step takes 4.*"),
+        (["1+1", 1, 4], {"algorithm.name": "dapo", "train": {"epochs": 1}}, ""),
+        (["1+1", 1, 3], {"algorithm.name": "dapo"}, "error: the data has 3 usable rows, and a step takes 4.*"),
         (["1+1", 1, 300], {"rollout.prompts_per_step": 280}, ""),
         (["1" * 70], {}, "error: data: 8 of the first 8 rows are longer.*"),
         (["1" * 70, 1, 300], {}, "warning: data: 256 of the first 256 rows are longer.*"),
@@ -173,6 +175,40 @@ def test_only_the_head_needs_data_and_hooks(node):
     for check in ("data", "hooks"):
         assert node.check(check, changes, "a").startswith("error")
         assert node.check(check, changes, "b") == ""
+
+
+PARTS = {name: {"function": f"parts.{name}"} for name in ("advantage", "policy_loss", "dynamic_sampling")}
+
+
+@pytest.mark.parametrize(
+    ("source", "on_the_head", "on_a_trainer"),
+    [
+        ("def advantage(rewards): ...\ndef policy_loss(log_probs): ...\ndef dynamic_sampling(samples): ...", "", ""),
+        (
+            "def advantage(scores): ...\ndef policy_loss(log_probs): ...",
+            "error: the advantage .*from: rewards, lengths\nerror: cannot import the group filter .*",
+            "",
+        ),
+        (
+            "advantage = dynamic_sampling = lambda rewards: ...\ndef policy_loss(ratio): ...",
+            *["error: the policy loss parts.policy_loss .*'ratio'.*"] * 2,
+        ),
+    ],
+)
+def test_the_algorithms_functions_are_checked_where_they_are_imported(node, source, on_the_head, on_a_trainer):
+    (node.folder / "parts.py").write_text(source)
+    changes = THREE_NODES | {"train.devices": 4, "algorithm": PARTS, "python_path": [str(node.folder)]}
+    try:
+        for name, expected in {"a": on_the_head, "b": on_a_trainer, "c": ""}.items():
+            assert re.fullmatch(expected, node.check("hooks", changes, name))
+    finally:
+        sys.modules.pop("parts", None)
+
+
+def test_a_trainers_node_needs_python_path_only_for_a_policy_loss(node):
+    changes = THREE_NODES | {"train.devices": 4, "algorithm": PARTS, "python_path": ["/no/parts"]}
+    assert re.fullmatch("error: python_path has /no/parts, .*policy loss.*", node.check("hooks", changes, "b"))
+    assert node.check("hooks", changes | {"algorithm.policy_loss": "ppo"}, "b") == ""
 
 
 def test_a_relative_path_that_leads_nowhere_is_shown_with_the_working_folder(node, monkeypatch):

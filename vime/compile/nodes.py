@@ -12,7 +12,7 @@ from vime.spec.models import Job
 from vime.spec.models.inputs import is_folder
 from vime.spec.planning import environment
 from vime.spec.planning.layout import NodeLayout, node_resource
-from vime.spec.planning.paths import ModelNeed, data_files, models_by_node
+from vime.spec.planning.paths import ModelNeed, data_files, imports_policy_loss, models_by_node
 
 # Inside the container.
 HUB_CACHE = "/opt/vime-hub"
@@ -98,7 +98,8 @@ def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed])
     hub_caches = [job.env[name] for name in _HUB_CACHE_VARIABLES if name in job.env and is_hub_used]
     events = job.tracking.tensorboard and job.tracking.tensorboard.path
     written = own([job.output, *([events] if events and may_drive else []), *filter(posixpath.isabs, hub_caches)])
-    read = own([*folders, *(_driver_inputs(job) if may_drive else [])])
+    modules = job.python_path if imports_policy_loss(compiled, node.name) else ()
+    read = own([*folders, *(_driver_inputs(job) if may_drive else modules)])
     return {
         "container": container,
         "container_name": f"vime-{job.name}-{node.name}-{job.cluster.ports.base}",

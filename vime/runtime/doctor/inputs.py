@@ -1,12 +1,17 @@
-"""Checks the hooks, the data's first rows and their prompts, with the runtime's own code. Only the head has them."""
+"""Checks the user's functions, the data's first rows and their prompts, with the runtime's own code.
+
+Only the head needs them, except for a policy loss, which each trainer rank imports too.
+"""
 
 import inspect
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from vime.runtime.algorithm.functions import POLICY_LOSS, AlgorithmFunction
 from vime.runtime.data.sources import all_sources
 from vime.runtime.doctor.base import Problem, Problems, Site, error, lint_problem, warning
 from vime.runtime.doctor.model import local_folder
@@ -20,11 +25,13 @@ from vime.runtime.models.tokenizer import (
     tokens_without_embedding,
 )
 from vime.runtime.system.errors import JobError, located
+from vime.runtime.system.hooks import Hook
 from vime.spec.families.limits import cut_off_thinking
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.defaults import with_values
 from vime.spec.models.inputs import CustomReward, Data, Reward, is_folder
+from vime.spec.planning.paths import imports_policy_loss
 
 if TYPE_CHECKING:
     from vime.runtime.data.dataset import Dataset
@@ -39,27 +46,40 @@ def _reads_inputs(site: Site) -> bool:
 
 
 def check_hooks(site: Site) -> Problems:
-    if not _reads_inputs(site):
+    job = site.job
+    if job.runtime != "bundled" or missing_runtime() or not (checks := _function_checks(site)):
         return
+    sys.path[:0] = map(os.path.abspath, job.python_path)
+    sys.dont_write_bytecode = True
+    absent = ", ".join(located(folder) for folder in job.python_path if not os.path.exists(folder))
+    for check in checks:
+        try:
+            check()
+        except JobError as refusal:
+            cause = f"python_path has {absent}, which this node lacks; " if absent else ""
+            yield Problem("error", f"{cause}{refusal}")
+
+
+def _function_checks(site: Site) -> list[Callable[[], object]]:
+    """For each function that this node imports, a call that raises JobError if it cannot be used."""
+    job = site.job
+    if not site.is_head:
+        keys = [POLICY_LOSS] if imports_policy_loss(site.compiled, site.node.name) else []
+        return [partial(AlgorithmFunction.load, key, job.algorithm.functions[key]) for key in keys]
     from vime.runtime.rewards import reward_hook
     from vime.runtime.rollout import generate_hook
 
-    job = site.job
-    sys.path[:0] = map(os.path.abspath, job.python_path)
-    sys.dont_write_bytecode = True
-    loaders = [(partial(generate_hook, job), ["args", "sample", "sampling_params"])]
-    loaders += [(partial(reward_hook, source.reward), ["args", "sample"]) for source in all_sources(job)]
-    absent = ", ".join(located(folder) for folder in job.python_path if not os.path.exists(folder))
-    for load, arguments in loaders:
-        try:
-            hook = load()
-        except JobError as refusal:
-            yield Problem(
-                "error", f"python_path has {absent}, which this node lacks; {refusal}" if absent else str(refusal)
-            )
-        else:
-            if not _takes(hook.function, arguments):
-                yield error(f"{hook.name} has other parameters", f"make it take ({', '.join(arguments)})")
+    rewards = (partial(reward_hook, source.reward) for source in all_sources(job))
+    return [
+        partial(_require_parameters, partial(generate_hook, job), ["args", "sample", "sampling_params"]),
+        *(partial(_require_parameters, load, ["args", "sample"]) for load in rewards),
+        *(partial(AlgorithmFunction.load, key, path) for key, path in job.algorithm.functions.items()),
+    ]
+
+
+def _require_parameters(load: Callable[[], Hook], arguments: list[str]) -> None:
+    if not _takes((hook := load()).function, arguments):
+        raise JobError(f"{hook.name} has other parameters; make it take ({', '.join(arguments)})")
 
 
 def _takes(function: Any, arguments: list[str]) -> bool:
