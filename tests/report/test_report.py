@@ -7,12 +7,15 @@ import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
 from tests.support.specs import make_job_file
 from vime.cli.main import main
 from vime.runtime.output.report import charts
+from vime.spec.job_file import JobFile
+from vime.spec.loading.loader import load
 
 MARKUP = '</pre><script>document.title = "ran"</script><img src="x" onerror="document.title = 1"> &amp; 答案'
 
@@ -117,6 +120,60 @@ def test_runs_share_charts_and_their_differences_are_listed(tmp_path, report):
     assert '<tr class="differs"><td>seed</td><td>1234</td><td>7</td>' in page.html
     assert "a URL" in page.texts
     assert "hunter2" not in page.html
+
+
+def test_the_algorithm_is_named_and_its_own_figures_are_drawn(tmp_path, report):
+    titles = {
+        "filtered_groups": "Filtered groups",
+        "length_penalty": "Length penalty",
+        "clip_fraction": "Clipped",
+        "clip_fraction_high": "Clipped above",
+        "dual_clip_fraction": "Dual clipped",
+        "correction_weight": "Correction weight",
+        "correction_clip_fraction": "Correction limited",
+    }
+    metrics = {name: lambda step, at=at: at / 16 for at, name in enumerate(titles, 1)}
+    changes = {"algorithm": {"name": "dapo", "dual_clip": 10, "correction": True}}
+    page = report(make_output(tmp_path / "dapo", changes=changes, clip_fraction_low=lambda step: 0, **metrics))
+    assert [page.chart(title).texts[-1] for title in titles.values()] == [charts.figure(n / 16) for n in range(1, 8)]
+    assert page.chart("Clipped below").texts[-1] == "0"
+    at = page.texts.index("Algorithm")
+    assert page.texts[at + 1 : at + 3] == ["dapo", "ppo loss, dual clip, correction, dynamic sampling, overlong"]
+
+    never_clipped = dict.fromkeys(("clip_fraction", "clip_fraction_low", "clip_fraction_high"), lambda step: 0)
+    assert not {*titles.values(), "Clipped below"} & set(report(make_output(tmp_path / "grpo", **never_clipped)).texts)
+
+
+def differing_settings(page):
+    rows = re.findall(r'<tr class="differs"><td>(.*?)</td><td>(.*?)</td><td>(.*?)</td>', page.html)
+    return {key: values for key, *values in rows}
+
+
+def test_a_part_that_only_one_run_has_is_shown_as_on(tmp_path, report):
+    changes = {"algorithm": {"dynamic_sampling": True, "advantage": {"function": "my.rank"}}, "rollout.stop": "Q:"}
+    assert differing_settings(report(make_output(tmp_path / "a"), make_output(tmp_path / "b", changes=changes))) == {
+        "algorithm.advantage": ["normalized", "my.rank"],
+        "algorithm.dynamic_sampling": ["false", "true"],
+        "algorithm.dynamic_sampling.max_rounds": ["–", "10"],
+        "rollout.stop": ["[]", "[&#34;Q:&#34;]"],
+    }
+
+
+@pytest.mark.parametrize("name", ["fsdp", "overlap"])
+def test_a_released_run_does_not_differ_from_a_new_one_of_its_spec(tmp_path, report, name):
+    released = Path(__file__).parents[1] / "stored/52ffd45/jobs"
+    new = make_output(tmp_path / "new")
+    (new / "job.json").write_text(JobFile.of(load(released / f"{name}.yaml").job).to_json())
+    page = report(shutil.copytree(released / "runs" / name, tmp_path / "old"), new)
+    assert differing_settings(page) == {}
+    assert "<td>algorithm.policy_loss</td><td>ppo</td><td>ppo</td>" in page.html
+
+
+def test_the_settings_of_a_later_version_are_shown_as_stored(tmp_path, report):
+    path = make_output(tmp_path / "job") / "job.json"
+    path.write_text(path.read_text().replace('"version": 1,', '"version": 1, "later_key": 2,'))
+    assert "later_key" in path.read_text()
+    assert "<td>algorithm.name</td><td>grpo</td>" in report(path.parent).html
 
 
 def test_a_long_run_makes_a_small_page_that_still_shows_a_spike(tmp_path, report):

@@ -20,25 +20,37 @@ from vime.runtime.output.status import listed_restarts
 from vime.spec.loading.published import HIDDEN, published_settings
 
 CURVES = {
-    "reward": ("Reward", "The mean over a step's samples."),
-    "loss": ("Loss", "Near 0 by design, since advantages sum to 0."),
+    "reward": ("Reward", "A step's mean, before any filter or length penalty."),
+    "loss": ("Loss", "Near 0 with ppo or gspo, as advantages sum to 0."),
     "response_tokens": ("Response length", "Mean tokens."),
     "logprob_gap": ("Log-probability gap", "Engine against trainer: small while sync works."),
     "flat_groups": ("Flat groups", "The share of prompts whose samples all scored alike."),
+    "filtered_groups": ("Filtered groups", "The share of drawn groups that dynamic sampling dropped."),
+    "length_penalty": ("Length penalty", "The mean amount subtracted from a reward."),
     "truncated": ("Truncated", "The share of responses that reached their limit."),
     "entropy": ("Entropy", "Of the policy, in nats a token."),
     "grad_norm": ("Gradient norm", "Before clipping."),
     "lr": ("Learning rate", "Of each step."),
     "kl": ("KL", "From the reference model."),
     "clip_fraction": ("Clipped", "The share of tokens whose ratio was clipped."),
+    "clip_fraction_low": ("Clipped below", "The share of tokens clipped at 1 - clip_low."),
+    "clip_fraction_high": ("Clipped above", "The share of tokens clipped at 1 + clip_high."),
+    "dual_clip_fraction": ("Dual clipped", "The share of tokens whose ratio was capped at dual_clip."),
+    "correction_weight": ("Correction weight", "The mean: near 1 while engine and trainer agree."),
+    "correction_clip_fraction": ("Correction limited", "The share of weights that were truncated or masked."),
     "staleness": ("Staleness", "Updates since a step's oldest token was generated."),
 }
 _LEFT_OUT_WHEN_ZERO = ("kl", "clip_fraction", "staleness")
+# These are drawn whenever the total is, since a side that is never clipped is worth seeing.
+_SIDES_OF_CLIPPING = ("clip_fraction_low", "clip_fraction_high")
+_ALGORITHM_SWITCHES = ("dual_clip", "correction", "dynamic_sampling", "overlong")
 # Always listed. Other settings are listed where runs differ.
 _MAIN_SETTINGS = (
     *("model.path", "data.path", "reward", "cluster.hardware", "placement", "train.backend", "train.devices"),
     *("rollout.backend", "rollout.devices", "rollout.prompts_per_step", "rollout.samples_per_prompt"),
-    *("rollout.max_response_tokens", "train.optimizer.lr", "algorithm.kl_loss_coef"),
+    *("rollout.max_response_tokens", "train.samples_per_update", "train.optimizer.lr"),
+    *("algorithm.name", "algorithm.advantage", "algorithm.policy_loss", "algorithm.loss_average"),
+    "algorithm.kl_loss_coef",
 )
 # A page gets shared, so it leaves out `env`, addresses and whatever else is about the site.
 _COMPARED_SECTIONS = ("seed", "model", "data", "rollout", "train", "algorithm")
@@ -87,6 +99,8 @@ def _summary(run: Results) -> dict[str, tuple[str, str]]:
     """Headline figures, each with a line that says what it is."""
     total = run.status.get("steps")
     tiles = {"Steps": (f"{run.lines[-1]['step']:,}", f"of {total:,}" if is_number(total) else "")}
+    if (job := _current_settings(run)).get("algorithm.name"):
+        tiles["Algorithm"] = (_as_text(job["algorithm.name"]), _algorithm_note(job))
     if rewards := [value for _, value in run.points("reward")]:
         count = min(max(len(rewards) // 5, 1), 20)
         span = f"; means of {count} steps" if count > 1 else ""
@@ -104,6 +118,11 @@ def _summary(run: Results) -> dict[str, tuple[str, str]]:
     return tiles
 
 
+def _algorithm_note(job: dict[str, Any]) -> str:
+    loss = [f"{job['algorithm.policy_loss']} loss"] if "algorithm.policy_loss" in job else []
+    return ", ".join([*loss, *(name.replace("_", " ") for name in _ALGORITHM_SWITCHES if job.get(f"algorithm.{name}"))])
+
+
 def _duration(seconds: float) -> str:
     unit, size = ("s", 1) if seconds < 120 else ("min", 60) if seconds < 7200 else ("h", 3600)
     return f"{figure(seconds / size)} {unit}"
@@ -118,8 +137,9 @@ def _curves(runs: list[Results]) -> list[Chart]:
     drawn = []
     for metric, (title, note) in ({"reward": CURVES["reward"]} | evaluations | CURVES).items():
         points = {run.name: run.points(metric) for run in runs}
-        values = [value for series in points.values() for _, value in series]
-        if any(values) if metric in _LEFT_OUT_WHEN_ZERO else values:
+        judged = "clip_fraction" if metric in _SIDES_OF_CLIPPING else metric
+        is_idle = judged in _LEFT_OUT_WHEN_ZERO and not any(value for run in runs for _, value in run.points(judged))
+        if any(points.values()) and not is_idle:
             drawn.append(charts.line_chart(title, note, points, x, is_log=metric == "logprob_gap"))
     return drawn
 
@@ -170,7 +190,7 @@ def _published_change(change: str) -> str:
 def _settings(runs: list[Results]) -> dict[str, list[str]]:
     jobs = [_shown_settings(run) for run in runs]
     changed = [{found["key"] for found in _changed_settings(run)} for run in runs]
-    compared = dict.fromkeys(key for job in jobs for key in job if key.split(".")[0] in _COMPARED_SECTIONS)
+    compared = sorted({key for job in jobs for key in job if key.split(".")[0] in _COMPARED_SECTIONS})
     rows = {key: [_as_text(job.get(key)) for job in jobs] for key in (*_MAIN_SETTINGS, *compared)}
     listed = set(_MAIN_SETTINGS).union(*changed)
     return {
@@ -180,15 +200,26 @@ def _settings(runs: list[Results]) -> dict[str, list[str]]:
     }
 
 
-def _shown_settings(run: Results) -> dict[str, Any]:
-    """The settings by dotted key. One that changed at a resume lists each of its values, with the step."""
+def _current_settings(run: Results) -> dict[str, Any]:
+    """The settings by dotted key. A key that holds a map gets a value too, to compare with a run where it is a word."""
     job = flattened(published_settings(run.job))
     job.setdefault("reward", job.get("reward.function", "a URL" if "reward.url" in job else None))
+    for key in ("algorithm.advantage", "algorithm.policy_loss"):
+        if function := job.pop(f"{key}.function", None):
+            job[key] = function
+    for key in (f"algorithm.{name}" for name in _ALGORITHM_SWITCHES):
+        if any(other.startswith(f"{key}.") for other in job):
+            job[key] = True
+    return job
+
+
+def _shown_settings(run: Results) -> dict[str, Any]:
+    """The settings by dotted key. One that changed at a resume lists each of its values, with the step."""
     history: dict[str, str] = {}
     for found in _changed_settings(run):
         earlier = history.get(found["key"], found["old"])
         history[found["key"]] = f"{earlier}, then {found['new']} after step {found['step']}"
-    return job | history
+    return _current_settings(run) | history
 
 
 def _changed_settings(run: Results) -> list[re.Match[str]]:

@@ -13,6 +13,7 @@ from vime.runtime.output.status import accepted_changes
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.records import STATUS
 from vime.runtime.system.storage import read_json
+from vime.spec.job_file import JobFile, JobFileError
 
 MAX_SAMPLED_STEPS = 8
 
@@ -23,7 +24,7 @@ Point = tuple[int, float]
 class Results:
     name: str
     status: dict[str, Any]
-    job: dict[str, Any]  # not validated, so that an output of another version can still be read
+    job: dict[str, Any]  # a plain map, so that an output of another version can still be read
     lines: list[Metrics]
     samples: dict[int, list[JsonObject]]  # of a few steps, the newest first
     changes: list[str]  # that the run has been resumed with
@@ -44,7 +45,7 @@ class Results:
         unread = {folder / STATUS: status, output.job_file: compiled}
         problems += [f"{path} could not be read" for path, fields in unread.items() if path.exists() and not fields]
         samples = {step: file.rows for step, file in files.items() if file.rows}
-        job = compiled["job"] if isinstance(compiled.get("job"), dict) else {}
+        job = _job_settings(output, compiled)
         return cls(name, status, job, lines, samples, accepted_changes(output, status), list(filter(None, problems)))
 
     @cached_property
@@ -54,6 +55,14 @@ class Results:
 
     def points(self, metric: str) -> list[Point]:
         return [(line["step"], line[metric]) for line in self.lines if is_number(line.get(metric))]
+
+
+def _job_settings(output: Output, compiled: dict[str, Any]) -> dict[str, Any]:
+    """The job's settings, with the defaults of keys that are newer than the run. Invalid ones are taken as stored."""
+    try:
+        return JobFile.read(output.job_file).job.model_dump(mode="json", exclude_none=True)
+    except JobFileError:
+        return compiled["job"] if isinstance(compiled.get("job"), dict) else {}
 
 
 def _sampled_steps(output: Output, last_step: int) -> list[int]:
