@@ -28,6 +28,7 @@ PEER_PYTHON = ".venv-peer/bin/python"
 TIMED_STEPS = slice(1, 6)  # steps 2 to 6: the first warms up, and later ones have many flat groups, which vime skips
 MEMORY_SECONDS = 5  # reading PSS is slow, and the allocator keeps most of a peak
 SIX_STEPS = ["train.steps=6", "checkpoint=false"]
+ONE_CORE = ["checkpoint=false", "env.OMP_NUM_THREADS=1"]  # for jobs that run two at a time
 TRL_PASS = 16  # samples in one of TRL's forward and backward passes
 
 Visit = Callable[[psutil.Process], None]
@@ -69,11 +70,11 @@ def speed_figure(work: str, slow: Run, fast: Run, target: float) -> Figure:
     return Figure.at_least(work, seconds[0] / seconds[1], target, basis)
 
 
-def run_vime(folder: Path, changes: Sequence[str], visit: Visit | None = None) -> Run:
+def run_vime(folder: Path, changes: Sequence[str], visit: Visit | None = None, measures_memory: bool = True) -> Run:
     """`visit` is called, every few seconds, with each of the job's processes."""
     settings = [f"output_root={folder}", f"cluster.ports.base={free_port_block()}", *changes]
     command = [sys.executable, "-m", "vime", "run", ADDITION, *(f"--set={setting}" for setting in settings)]
-    peak_bytes, output = _watch(command, {}, folder, visit), Output(folder / "addition")
+    peak_bytes, output = _watch(command, {}, folder, visit, measures_memory), Output(folder / "addition")
     for weights in filter(Path.exists, [output.checkpoints, output.model]):
         shutil.rmtree(weights)
     return Run(read_metrics(output.metrics), peak_bytes)
@@ -91,12 +92,14 @@ def run_trl(folder: Path, changes: Sequence[str], micro_batch: int) -> Run:
     return Run(read_metrics(folder / "metrics.jsonl"), peak_bytes)
 
 
-def _watch(command: list[str], env: Mapping[str, str], folder: Path, visit: Visit | None = None) -> int:
+def _watch(
+    command: list[str], env: Mapping[str, str], folder: Path, visit: Visit | None = None, measures_memory: bool = True
+) -> int:
     """Runs `command` to its end, and returns the most memory that it and its descendants held."""
     folder.mkdir(parents=True, exist_ok=True)
     log, peak_bytes, env = folder / "output.log", 0, {**os.environ, **env}
     with log.open("w") as output, psutil.Popen(command, env=env, stdout=output, stderr=output) as root:
-        while root.poll() is None:
+        while measures_memory and root.poll() is None:
             num_bytes = 0
             for process in [root, *root.children(recursive=True)]:
                 with suppress(psutil.Error, OSError):  # it has just ended

@@ -17,6 +17,8 @@ from benchmarks.in_process import LOG_PROB, StandInTrainer, VirtualTimeLoop, run
 from benchmarks.runs import ADDITION
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.engines.pool import Completion, EnginePool
+from vime.runtime.output.metrics import read_metrics
+from vime.runtime.output.paths import Output
 from vime.runtime.system.hooks import Hook
 from vime.runtime.transports.endpoint import Endpoint
 from vime.spec.job_file import JobFile
@@ -31,20 +33,30 @@ STEADY_STEPS = {0: 4, 1: 4, 4: 20}  # by train.overlap
 
 
 def measure(folder: Path) -> Iterator[Figure]:
-    mean_tokens = fmean(map(_length, range(200_000)))
-    limit = PROMPTS * SAMPLES * mean_tokens / (NUM_ENGINES * MAX_REQUESTS) * _step_seconds(MAX_REQUESTS)
-    seconds = {overlap: steady_step(folder / str(overlap), overlap) for overlap in STEADY_STEPS}
+    limit = engines_limit()
+    seconds = {
+        overlap: steady_step(folder / str(overlap), overlap, count)[0] for overlap, count in STEADY_STEPS.items()
+    }
     basis = f"{seconds[4]:.0f} s, {limit:.0f} s"
     yield Figure.at_most("A steady step with `overlap: 4` over the engines' limit", seconds[4] / limit, 1.1, basis)
     yield Figure("A steady step without overlap, and with `overlap: 1`", f"{seconds[0]:.0f} s, {seconds[1]:.0f} s")
 
 
-def steady_step(folder: Path, overlap: int) -> float:
-    """The mean seconds of a step, without those in which the pipeline fills and drains."""
+def engines_limit() -> float:
+    """The seconds that full engines need for one step's samples."""
+    mean_tokens = fmean(map(_length, range(200_000)))
+    return PROMPTS * SAMPLES * mean_tokens / (NUM_ENGINES * MAX_REQUESTS) * _step_seconds(MAX_REQUESTS)
+
+
+def steady_step(folder: Path, overlap: int, num_steady: int, flat_share: float = 0) -> tuple[float, float]:
+    """The mean seconds of a step while the pipeline neither fills nor drains, and the share of requests not needed.
+
+    With a `flat_share`, the job has dynamic sampling.
+    """
     folder.mkdir(parents=True)
     rows = ({"prompt": f"What is {n} + {n}?", "label": 2 * n} for n in range(8 * PROMPTS))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    margin, num_steady = overlap + 1, STEADY_STEPS[overlap]
+    margin = overlap + 1
     changes = {
         "output_root": folder,
         "data.path": folder / "rows.jsonl",
@@ -52,15 +64,20 @@ def steady_step(folder: Path, overlap: int) -> float:
         "rollout.samples_per_prompt": SAMPLES,
         "train.steps": num_steady + 2 * margin,
         "train.overlap": overlap,
+        "algorithm.dynamic_sampling": bool(flat_share),
         "checkpoint": "false",
     }
     compiled = JobFile.of(load(ADDITION, [f"{key}={value}" for key, value in changes.items()]).job)
-    inputs = replace(Inputs.load(compiled.job), reward=Hook("a made-up reward", lambda _, s: s.index % 2, True))
+    is_flat = [random.Random(row).random() < flat_share for row in range(8 * PROMPTS)]
+    reward = Hook("a made-up reward", lambda _, sample: is_flat[sample.label // 2] or sample.index % 2, True)
+    inputs, cluster = replace(Inputs.load(compiled.job), reward=reward), _Cluster()
     ends: list[float] = []
     with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
         trainer, listeners = StandInTrainer(TRAIN_SECONDS), [lambda *_: ends.append(runner.get_loop().time())]
-        runner.run(run_in_process(compiled, inputs, trainer, _Cluster(), listeners=listeners))
-    return (ends[margin - 1 + num_steady] - ends[margin - 1]) / num_steady
+        runner.run(run_in_process(compiled, inputs, trainer, cluster, listeners=listeners))
+    lines = read_metrics(Output.of(compiled.job).metrics)
+    needed = sum(PROMPTS * SAMPLES / (1 - line.get("filtered_groups", 0)) for line in lines)
+    return (ends[margin - 1 + num_steady] - ends[margin - 1]) / num_steady, 1 - needed / cluster.num_requests
 
 
 def _length(seed: int) -> int:
@@ -85,9 +102,17 @@ class _Engine:
     async def decode(self, num_tokens: int) -> None:
         async with self.slots:
             self._advance()
-            heapq.heappush(self.running, (self.num_steps + num_tokens, next(self.arrivals), done := asyncio.Event()))
+            request = (self.num_steps + num_tokens, next(self.arrivals), done := asyncio.Event())
+            heapq.heappush(self.running, request)
             self._plan()
-            await done.wait()
+            try:
+                await done.wait()
+            finally:
+                if not done.is_set():  # cancelled
+                    self._advance()
+                    self.running.remove(request)
+                    heapq.heapify(self.running)
+                    self._plan()
 
     def _advance(self) -> None:
         now = asyncio.get_running_loop().time()
@@ -111,9 +136,11 @@ class _Cluster(EnginePool):
     def __init__(self) -> None:
         super().__init__([Endpoint(f"engine {index}", "", 0, "") for index in range(NUM_ENGINES)], MAX_REQUESTS)
         self.engines = {endpoint.name: _Engine() for endpoint in self.endpoints}
+        self.num_requests = 0
 
     async def generate_on(self, engine: Endpoint, prompt: list[int], sampling: Mapping[str, Any]) -> Completion:
         """Only the time follows the response's length. One token stands for all of them."""
+        self.num_requests += "top_p" in sampling  # the check at the start has none
         await self.engines[engine.name].decode(_length(sampling["seed"]))
         return Completion([5], [LOG_PROB], is_truncated=False)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.figures import Figure
-from benchmarks.runs import Run, run_vime
+from benchmarks.runs import ONE_CORE, Run, run_vime
 
 KINDS, SEEDS = list(product(("transformers", "vllm"), ("false", "4"))), (0, 1, 2)
 
@@ -23,7 +23,7 @@ def run_one(folder: Path, engine: str, overlap: str, seed: int) -> Run:
     changes = [f"rollout.backend={engine}", f"train.overlap={overlap}", f"seed={seed}"]
     if engine == "vllm":  # with its CPU default of 128, no block of these short prompts would be cached
         changes.append("rollout.engine_args.block_size=32")
-    return run_vime(folder / f"{engine}-{overlap}-{seed}", [*changes, "checkpoint=false", "env.OMP_NUM_THREADS=1"])
+    return run_vime(folder / f"{engine}-{overlap}-{seed}", [*changes, *ONE_CORE], measures_memory=False)
 
 
 def figure(engine: str, overlap: str, runs: list[Run]) -> Figure:

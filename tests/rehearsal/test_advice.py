@@ -14,6 +14,7 @@ from vime.rehearsal.on_device.fast_paths import (
     Timing,
     advise,
     as_yaml,
+    with_switches,
     without_fast_paths,
 )
 from vime.rehearsal.on_device.report import Report
@@ -94,6 +95,12 @@ def test_a_failed_path_fails_only_the_job_that_uses_it():
     assert Report(job, outcomes=outcomes).reasons_not_to_run() == [
         "the job uses graphs, which failed here, so set rollout.eager: true"
     ]
+
+
+def test_overlap_is_tried_with_the_correction_that_the_spec_would_get():
+    job = with_switches(load(DENSE).job, {"train.overlap": True})
+    assert job == load(DENSE, ["train.overlap=true"]).job
+    assert without_fast_paths(job).algorithm.correction is False
 
 
 def test_a_job_that_runs_several_steps_ahead_keeps_its_number_unless_overlap_fails():

@@ -39,7 +39,8 @@ def features(job):
         "several engines": len(layout.engines) > 1,
         "wide engines": job.rollout.devices_per_engine > 1,
         "several updates": layout.updates_per_step > 1,
-        "trainer": (job.train.backend, job.train.recompute, job.train.offload, job.algorithm),
+        "trainer": (job.train.backend, job.train.recompute, job.train.offload),
+        "algorithm": job.algorithm.model_dump(exclude={"overlong": {"buffer_tokens"}}),
         "engine": (job.rollout.backend, job.rollout.expert_parallel, job.placement),
         "model": (shape.model_type, shape.tie_word_embeddings, shape.num_experts > 0),
         "data": (job.data.prompt_key, job.data.label_key, job.data.prompt_suffix, job.reward),
@@ -196,3 +197,19 @@ def test_a_job_that_runs_several_steps_ahead_still_runs_more_than_one_ahead(tmp_
     job, table = shrunk(make_job({"train.overlap": real}), tmp_path)
     assert job.train.overlap == small
     assert ("overlap 8 -> 2" in table.shrunk.get("a step", "")) == (real == 8)
+
+
+def test_the_length_buffer_keeps_its_share_of_the_response(tmp_path):
+    keys = {"rollout.max_response_tokens": 400, "algorithm": {"name": "dapo", "overlong": {"buffer_tokens": 100}}}
+    small, _ = shrunk(make_job(keys), tmp_path)
+    assert (small.rollout.max_response_tokens, small.algorithm.overlong.buffer_tokens) == (16, 4)
+
+
+def test_the_algorithms_functions_are_used_if_they_are_here(tmp_path):
+    (tmp_path / "mine.py").touch()
+    functions = {"advantage": "theirs.advantage", "policy_loss": "mine.loss", "dynamic_sampling": "mine.keep"}
+    algorithm = {key: {"function": path} for key, path in functions.items()}
+    small, table = shrunk(make_job({"algorithm": algorithm, "python_path": [str(tmp_path), "/absent"]}), tmp_path)
+    assert (small.algorithm.advantage, small.algorithm.policy_loss.function) == ("normalized", "mine.loss")
+    assert "theirs.advantage" in table.replaced["advantage"]
+    assert json.loads(small.env[SETTINGS_VARIABLE])["group_filter"] == "mine.keep"

@@ -46,7 +46,9 @@ def test_a_reference_job_keeps_its_hardware_and_features(tmp_path, path):
     assert lint([str(tmp_path / "start.yaml")]).findings == []
     assert (small.cluster.hardware, small.cluster.cann_path) == (real.cluster.hardware, "/opt/cann")
     assert (small.env, small.model.dtype, small.container) == (real.env, "bfloat16", False)
-    assert features(small) == features(real)
+    assert features(small) | {"algorithm": ""} == features(real) | {"algorithm": ""}
+    on_the_driver = {"dynamic_sampling", "overlong"}
+    assert small.algorithm.model_dump(exclude=on_the_driver) == real.algorithm.model_dump(exclude=on_the_driver)
     assert set(small.cluster.nodes[0].devices) <= set(real.cluster.nodes[0].devices)
     config = json.loads(Path(small.model.path, "config.json").read_text())
     assert (config["head_dim"], config["dtype"]) == (128, "bfloat16")

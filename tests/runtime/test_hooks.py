@@ -215,6 +215,13 @@ def test_a_stop_text_ends_the_turn_and_stays_in_it(sampled):
     assert (sample.response, len(sample.rollout_log_probs), sample.status.value) == ("ab?.", 4, "completed")
 
 
+@pytest.mark.parametrize("is_evaluation", [False, True])
+def test_the_jobs_stop_texts_end_every_response(model, tmp_path, is_evaluation):
+    job = job_on(model, tmp_path, {"rollout.stop": "?.", "eval.data.held": tmp_path / "rows.jsonl"})
+    groups = roll_out(job, lambda _: "ab?.cd", is_evaluation=is_evaluation)
+    assert {(sample.response, sample.status.value) for sample in samples_of(groups)} == {("ab?.", "completed")}
+
+
 @pytest.mark.parametrize("inserted", ["", "=" * 30])
 def test_turns_end_where_the_context_does(sampled, inserted):
     async def hook(args, sample, sampling_params):

@@ -134,7 +134,10 @@ def test_a_checkpoint_of_a_later_format_is_refused(history):
         ("reward", "exact"),
         ("rollout.temperature", 0.5),
         ("train.optimizer.lr", 0.5),
+        ("rollout.top_k", 5),
+        ("rollout.stop", ["</a>"]),
         ("algorithm.clip_high", 0.5),
+        ("algorithm.policy_loss", "cispo"),
         ("data.prompt_suffix", "x"),
         ("model.dtype", "bfloat16"),
         ("model.config_overrides.rms_norm_eps", 0.01),
@@ -146,6 +149,20 @@ def test_a_change_to_what_is_learnt_is_refused_unless_accepted(history, key, val
     assert f"\n  {key}: " in history.refusal(changes={key: value})
     [accepted] = history.start("--accept-changes", changes={key: value}).accepted_changes
     assert accepted.startswith(f"after step 4, {key}: ")
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("key", ["dynamic_sampling", "overlong", "correction"])
+def test_a_checkpoint_from_before_a_section_existed_had_it_at_its_default(history, key, overlap):
+    history.keys["train.overlap"] = overlap
+    history.run(4)
+    path = history.output.checkpoint(4) / "manifest.json"
+    manifest = json.loads(path.read_text())
+    manifest["settings"] = {name: value for name, value in manifest["settings"].items() if key not in name}
+    path.write_text(json.dumps(manifest))
+    assert history.start().accepted_changes == []
+    is_on_by_default = key == "correction" and overlap
+    assert f"\n  algorithm.{key}" in history.refusal(changes={f"algorithm.{key}": not is_on_by_default})
 
 
 @pytest.mark.parametrize(("file", "key"), [("rows.jsonl", "data.path"), ("model/model.safetensors", "model.path")])

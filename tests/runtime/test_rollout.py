@@ -63,6 +63,20 @@ def test_a_response_ends_at_the_end_token_or_the_limit(sampled):
         assert "<end>" not in s.response and s.loss_mask is None
 
 
+@pytest.mark.parametrize("is_evaluation", [False, True])
+def test_top_k_limits_each_token_to_the_likeliest(sampled, model, tmp_path, is_evaluation):
+    policy = AutoModelForCausalLM.from_pretrained(model).requires_grad_(False)
+
+    def ranks(changes):
+        for sample in sampled(changes | {"eval.data.held": tmp_path / "rows.jsonl"}, is_evaluation=is_evaluation):
+            tokens = torch.tensor(sample.tokens)
+            logits = policy(tokens[None]).logits[0, :-1]
+            yield from (logits > logits.gather(1, tokens[1:, None])).sum(1)[-sample.response_length :].tolist()
+
+    assert set(ranks({"rollout.top_k": 3})) == {0, 1, 2}
+    assert max(ranks({"rollout.top_k": -1})) > 3
+
+
 def test_a_conversation_keeps_log_probabilities_and_masks_in_step(sampled, model):
     async def hook(args, sample, sampling_params):
         await args.generate(sample, sampling_params | {"max_new_tokens": 3})

@@ -9,12 +9,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from vime.rehearsal.shrink import RESPONSE_TOKENS
+from vime.runtime.algorithm.functions import FILTER
 from vime.runtime.rollout import generate_hook
+from vime.runtime.rollout.group_filter import GroupFilter
 from vime.runtime.rollout.hook_args import HookArgs
 from vime.runtime.sample import Episode, Sample
 from vime.spec.models.defaults import with_values
 
 WRAPPER = f"{__name__}.generate"
+FILTER_WRAPPER = f"{__name__}.keep"
 STAND_IN_REWARD = f"{__name__}.score"
 SETTINGS_VARIABLE = "VIME_REHEARSAL"
 EVAL_PROMPTS = 4
@@ -28,6 +31,7 @@ _PROBE = {"max_new_tokens": RESPONSE_TOKENS, "temperature": 1.0, "top_p": 1.0}
 
 class Settings(BaseModel):
     generate: str | None  # the job's own function
+    group_filter: str | None = None  # likewise
     has_eval: bool
     records: Path
 
@@ -73,6 +77,13 @@ def score(args: HookArgs, sample: Sample) -> float:
     return float(sample.response.endswith(_right_answer(sample)))
 
 
+async def keep(args: HookArgs, samples: list[Sample], rewards: Any) -> bool:
+    """Calls the job's group filter, and keeps every second group anyway: its thresholds are for the real groups."""
+    job = with_values(args.job, {FILTER: _settings().group_filter})
+    is_kept = await GroupFilter(job).keeps(f"the prompt {samples[0].prompt!r:.80}", args, rewards.tolist(), samples)
+    return is_kept or samples[0].group_index % 2 == 0
+
+
 def _right_answer(sample: Sample) -> str:
     """The label's end, since a label may be a whole worked solution."""
     return str(sample.label)[-64:]
@@ -93,9 +104,10 @@ async def generate(args: HookArgs, sample: Sample, sampling_params: dict[str, An
     # Under its own name, so that a failure reads as it would in the real job.
     episode = await session.run(hook, _answering(args), sample)
     rewards = [each.reward or 0.0 for each in episode]
+    # A little noise, or a group that scored alike would give no gradient. Dynamic sampling gets some to filter.
+    is_exact = evaluation or (args.job.algorithm.dynamic_sampling and sample.group_index % 2)
     for each, reward in zip(episode, rewards, strict=True):
-        # A little noise, or a group that scored alike would give no gradient.
-        each.reward = reward + (0 if evaluation else _chance(each) / 100)
+        each.reward = reward + (0 if is_exact else _chance(each) / 100)
     probe = await args.generate(prompt, _PROBE, train=False)
     record = Record(
         is_evaluation=evaluation,

@@ -130,8 +130,20 @@ def features(job: Job) -> TextByTopic:
     }
     return {
         "launch": "lint, compile, launch.sh and Ray; an evaluation; a final model that transformers loads",
+        "algorithm": ", ".join(feature for feature, is_on in _algorithm_features(job).items() if is_on),
         "trainer": ", ".join(feature for feature, is_on in trainer.items() if is_on),
         "engines": ", ".join(feature for feature, is_on in engines.items() if is_on),
+    }
+
+
+def _algorithm_features(job: Job) -> dict[str, Any]:
+    algorithm = job.algorithm
+    parts = {"advantage": algorithm.advantage, "loss": algorithm.policy_loss, "average": algorithm.loss_average}
+    return {f"the {getattr(part, 'function', part)} {kind}": True for kind, part in parts.items()} | {
+        "dual clipping": algorithm.dual_clip,
+        "importance correction": algorithm.correction,
+        "dynamic sampling": algorithm.dynamic_sampling,
+        "overlong shaping": algorithm.overlong,
     }
 
 

@@ -12,6 +12,7 @@ RESPONSE_TOKENS = 16
 LEARNING_RATE = 5e-3
 _MAX_TOKENS_PER_DEVICE = 512
 _MAX_RANKS_WITH_REPLICAS = 8
+_LEAST_ROUNDS = 10
 _STALL_SECONDS = 600
 DEGREES = ("tensor", "pipeline", "context", "expert", "expert_tensor")
 
@@ -76,6 +77,11 @@ def _shrink_batches(mini: Miniature) -> None:
         "train.overlap": (overlap := min(int(job.train.overlap), 2)),  # above 1, weights change during requests
         "train.max_tokens_per_device": min(job.train.max_tokens_per_device, _MAX_TOKENS_PER_DEVICE),
     }
+    if overlong := job.algorithm.overlong:
+        scaled = overlong.buffer_tokens * response // rollout.max_response_tokens
+        mini.changes["algorithm.overlong.buffer_tokens"] = max(scaled, 1)
+    if sampling := job.algorithm.dynamic_sampling:  # by chance, a few prompts can all be filtered
+        mini.changes["algorithm.dynamic_sampling.max_rounds"] = max(sampling.max_rounds, _LEAST_ROUNDS)
     counts = {
         "prompts": (rollout.prompts_per_step, prompts),
         "samples of each": (rollout.samples_per_prompt, samples),

@@ -8,9 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vime.rehearsal.hook import EVAL_PROMPTS, SETTINGS_VARIABLE, STAND_IN_REWARD, WRAPPER, Settings
+from vime.rehearsal.hook import EVAL_PROMPTS, FILTER_WRAPPER, SETTINGS_VARIABLE, STAND_IN_REWARD, WRAPPER, Settings
 from vime.rehearsal.miniature import Miniature
 from vime.rehearsal.shrink import RESPONSE_TOKENS, STEPS
+from vime.runtime.algorithm.functions import ADVANTAGE, FILTER, POLICY_LOSS
 from vime.runtime.output.tracking import enabled_trackers, is_tracker_installed
 from vime.runtime.system.errors import JobError
 from vime.spec.loading.tree import put
@@ -18,6 +19,14 @@ from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import CustomReward, Data, EvalSet, Reward
 
 _ROWS, _PROMPT_TOKENS = 16, 256
+_BUILT_IN_PARTS: dict[str, tuple[str, dict[str, Any]]] = {
+    ADVANTAGE: ("advantage", {"algorithm.advantage": "normalized"}),
+    POLICY_LOSS: (
+        "policy loss",
+        {"algorithm.policy_loss": "ppo", "algorithm.clip_low": 0.2, "algorithm.clip_high": 0.28},
+    ),
+    FILTER: ("filter", {FILTER: None}),
+}
 
 
 def use_data(mini: Miniature, calls_urls: bool) -> None:
@@ -115,7 +124,13 @@ def wrap_generation(mini: Miniature) -> None:
     job, function = mini.job, mini.job.rollout.generate
     if function and function != "multi_agent" and (why := _why_absent(mini, function)):
         mini.table.replaced["generation"], function = f"one call to an engine for {why}", None
-    settings = Settings(generate=function, has_eval=bool(job.eval), records=mini.folder / "records.jsonl")
+    absent = {key: why for key, path in job.algorithm.functions.items() if (why := _why_absent(mini, path))}
+    use_built_in_algorithm(mini, absent)
+    if group_filter := None if FILTER in absent else job.algorithm.functions.get(FILTER):
+        mini.changes[FILTER] = FILTER_WRAPPER
+        mini.table.replaced["filter"] = f"{group_filter} is called, but every second group is kept whatever it says"
+    records = mini.folder / "records.jsonl"
+    settings = Settings(generate=function, group_filter=group_filter, has_eval=bool(job.eval), records=records)
     mini.changes["rollout.generate"] = WRAPPER
     mini.changes["env"][SETTINGS_VARIABLE] = settings.model_dump_json()
     mini.changes["python_path"] = [folder for folder in job.python_path if os.path.isdir(folder)]
@@ -123,6 +138,16 @@ def wrap_generation(mini: Miniature) -> None:
         "a random model writes noise, so most responses' text gets an ending with </think> and a right or a "
         "wrong answer; a little noise on each reward keeps groups from being flat"
     )
+
+
+def use_built_in_algorithm(mini: Miniature, functions: dict[str, str]) -> None:
+    """Replaces these of the algorithm's functions. `functions` has what to say about each key."""
+    for key, why in functions.items():
+        topic, built_in = _BUILT_IN_PARTS[key]
+        mini.changes |= built_in
+        mini.table.replaced[topic] = f"GRPO's for {why}"
+    if functions and mini.value("rollout.samples_per_prompt") == 1:  # GRPO's parts compare samples
+        mini.changes["rollout.samples_per_prompt"] = 2
 
 
 def keep_to_this_machine(mini: Miniature) -> None:

@@ -40,6 +40,7 @@ _SPLITS: dict[str, dict[str, Any]] = {
 def derive(job: Job, folder: Path) -> Miniature:
     mini = _on_this_node(job, folder)
     _use_made_up_task(mini)
+    _use_comparable_algorithm(mini)
     use_tiny_model(mini, _model_settings(mini.job), tries_tokenizer=False)
     _keep_engine_args(mini)
     return mini
@@ -127,10 +128,12 @@ def _use_made_up_task(mini: Miniature) -> None:
         # The tolerances hold near 1, and for a distribution that is not cut.
         "temperature": 1.0 if mini.job.rollout.temperature == 1 else 0.8,
         "top_p": 1.0,
+        "top_k": 0,
     }
     mini.changes |= {f"rollout.{key}": value for key, value in sampling.items()} | {
         "data": {"path": str(path), "chat_template": False, "max_prompt_tokens": max(_PROMPT_LENGTHS)},
         "reward": "exact",
+        "rollout.stop": [],
         "rollout.generate": FUNCTION,
         "rollout.generate_args": {"samples_file": str(mini.folder / "samples.jsonl")},
         "rollout.prompts_per_step": len(prompts),
@@ -145,6 +148,16 @@ def _use_made_up_task(mini: Miniature) -> None:
         "tracking": {},
     }
     mini.changes = {key: value for key, value in mini.changes.items() if not key.startswith("eval.")}
+
+
+def _use_comparable_algorithm(mini: Miniature) -> None:
+    """Keeps the built-in loss, which the device computes. The CPU must be able to repeat the update within rounding."""
+    algorithm = mini.job.algorithm
+    stand_ins.use_built_in_algorithm(mini, dict.fromkeys(algorithm.functions, "the job's own function"))
+    on_driver = ("algorithm.dynamic_sampling", "algorithm.overlong")
+    mini.changes = {key: value for key, value in mini.changes.items() if not key.startswith(on_driver)}
+    # Rounding would move a product of ratios, or a weight at a mask's limit, too far.
+    mini.changes |= dict.fromkeys(on_driver, False) | {"algorithm.correction": bool(algorithm.correction)}
 
 
 def _keep_engine_args(mini: Miniature) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from vime.rehearsal.miniature import TextByTopic
 from vime.spec.models import Job
-from vime.spec.models.defaults import value_at, with_values
+from vime.spec.models.defaults import default_correction, value_at, with_values
 from vime.spec.planning.memory import MAX_FRACTION_WITH_GRAPHS
 from vime.spec.rules import check
 
@@ -121,18 +121,24 @@ class Line(NamedTuple):
     reason: str
 
 
+def with_switches(job: Job, values: dict[str, Any]) -> Job:
+    """Sets these keys. A correction that is at its default follows `train.overlap`, as it would in the spec."""
+    is_default, job = job.algorithm.correction == default_correction(job), with_values(job, values)
+    return with_values(job, {"algorithm.correction": default_correction(job)}) if is_default else job
+
+
 def without_fast_paths(job: Job) -> Job:
-    return with_values(job, {key: value for path in FAST_PATHS for key, value in path.off.items()})
+    return with_switches(job, {key: value for path in FAST_PATHS for key, value in path.off.items()})
 
 
 def with_lines(job: Job, lines: list[Line]) -> Job:
-    return with_values(job, {line.key: line.value for line in lines})
+    return with_switches(job, {line.key: line.value for line in lines})
 
 
 def lint_objection(job: Job, values: dict[str, Any]) -> str | None:
     """Returns the first new error or warning that these values would cause."""
     known = {(found.rule, found.key) for found in check(job)}
-    added = (found for found in check(with_values(job, values)) if (found.rule, found.key) not in known)
+    added = (found for found in check(with_switches(job, values)) if (found.rule, found.key) not in known)
     return next((found.message for found in added), None)
 
 

@@ -10,7 +10,16 @@ from vime.rehearsal.launch import Launch, Say
 from vime.rehearsal.miniature import Table, TextByTopic
 from vime.rehearsal.on_device import fast_paths, trials
 from vime.rehearsal.on_device.derive import derive, derive_with_inputs
-from vime.rehearsal.on_device.fast_paths import FAST_PATHS, FUSED_KERNELS, OVERLAP, FastPath, Line, Outcome, Timing
+from vime.rehearsal.on_device.fast_paths import (
+    FAST_PATHS,
+    FUSED_KERNELS,
+    OVERLAP,
+    FastPath,
+    Line,
+    Outcome,
+    Timing,
+    with_switches,
+)
 from vime.rehearsal.on_device.kernels import try_kernels
 from vime.rehearsal.on_device.report import Report
 from vime.rehearsal.proof import NO_LOG_PROBS, features
@@ -19,7 +28,6 @@ from vime.rehearsal.tiny_model import real_shape
 from vime.runtime.output.metrics import Metrics
 from vime.runtime.system.errors import JobError
 from vime.spec.models import Job
-from vime.spec.models.defaults import with_values
 from vime.spec.planning.layout import nodes_of
 
 _ABOUT_THE_MINIATURE = ("launch", "trainer", "engines", "learning rate", "answers")
@@ -85,7 +93,7 @@ class Acceptance:
             return
         plain = fast_paths.without_fast_paths(self.job)
         with self._checking(path.name, Outcome((path.name,))) as (outcome, folder):
-            outcome.checks, steps = trials.try_steps(with_values(plain, path.on(self.job)), folder, self.say)
+            outcome.checks, steps = trials.try_steps(with_switches(plain, path.on(self.job)), folder, self.say)
             times = ([step[path.metric] for step in each] for each in (self._plain_steps, steps))
             outcome.timing = Timing(path.work, *times)
         if path is OVERLAP and self.job.rollout.backend == "vllm":
@@ -118,7 +126,7 @@ class Acceptance:
 
     def _without_failed_paths(self) -> Job:
         failed = [path for path in FAST_PATHS if fast_paths.failed_checks(path, self.report.outcomes)]
-        return with_values(self.job, {path.key: not path.value for path in failed})
+        return with_switches(self.job, {path.key: not path.value for path in failed})
 
     def _check_inputs(self) -> None:
         job = self._without_failed_paths()

@@ -145,7 +145,9 @@ class Scheduler:
         """Cancels and drops the groups beyond the next step, whose rows will be drawn again."""
         end = self.buffer.position + len(self.buffer.next_step)
         if surplus := self.source.position - end:
-            log.debug(f"{surplus} prompts were drawn beyond the need, and go back to the data")
+            log.debug(
+                f"step {min(self.steps_done + 1, self.num_steps)} gives {surplus} surplus prompts back to the data"
+            )
             self._streaming.cancel()
             self.buffer.drop_later_groups()
             self.source = self.source.starting_at(end)

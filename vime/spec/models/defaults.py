@@ -58,6 +58,10 @@ def with_defaults(job: Job) -> Job:
     return job.model_copy(update=sections)
 
 
+def default_correction(job: Job) -> Correction | bool:
+    return Correction() if job.train.overlap and job.runtime == "bundled" else False
+
+
 def value_at(section: Section, key: str) -> Any:
     return reduce(getattr, key.split("."), section)
 
@@ -121,8 +125,7 @@ def _algorithm(job: Job) -> Algorithm:
     algorithm = job.algorithm
     if algorithm.name == "grpo":
         algorithm = _fill(algorithm, clip_high=algorithm.clip_low)
-    is_corrected = job.train.overlap and job.runtime == "bundled"
-    algorithm = _fill(algorithm, **dict(preset(algorithm.name), correction=Correction() if is_corrected else False))
+    algorithm = _fill(algorithm, **dict(preset(algorithm.name), correction=default_correction(job)))
     fifth = default_buffer_tokens(job.rollout.max_response_tokens)
     return with_values(algorithm, {"overlong": algorithm.overlong and _fill(algorithm.overlong, buffer_tokens=fifth)})
 
