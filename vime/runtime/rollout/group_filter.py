@@ -12,7 +12,7 @@ from vime.runtime.system.heartbeat import waiting_for
 from vime.spec.models import Job
 
 # Standard deviations of safety in the estimate. More wastes samples, and fewer often costs a step a further round.
-MARGIN = 1.0
+MARGIN = 0.5
 
 
 class GroupFilter:
