@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tests.ascend.stand_in.ranks import kernel_calls
-from tests.support.parity import PlainGrpo, assert_step_matches, largest_difference, make_groups, train
+from tests.support.parity import PlainTrainer, assert_step_matches, largest_difference, make_groups, train
 from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import TrainSequence
 
@@ -40,7 +40,7 @@ def device_bytes_to_save(rank, folder):
 def assert_parity_through_offloading_and_a_checkpoint(ranks, folder):
     """The second step needs the weights and the optimizer's state that the first one left."""
     job = ranks.compiled.job
-    plain = PlainGrpo(job)
+    plain = PlainTrainer(job)
     take_turns_with_engines(ranks)
     assert_step_matches(ranks, plain, make_groups(job))
     ranks.call("keep_on_device", "nothing")

@@ -1,4 +1,4 @@
-"""The fsdp trainer, on real ranks, against GRPO written out plainly."""
+"""The fsdp trainer, on real ranks, against the reference implementation."""
 
 import math
 
@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.models import make_model
 from tests.support.parity import (
-    PlainGrpo,
+    PlainTrainer,
     assert_parity,
     assert_step_matches,
     largest_difference,
@@ -68,7 +68,7 @@ def test_settings(model, num_ranks, changes):
 @pytest.mark.parametrize("num_flat_groups", [2, slow(4)])
 def test_skipping_flat_groups_changes_no_weight_and_keeps_the_metrics_close(model, num_flat_groups):
     compiled = parity_job(model, 2, {"algorithm": {}, "train.samples_per_update": 12})
-    plain, groups = PlainGrpo(compiled.job), make_groups(compiled.job, seed=1)
+    plain, groups = PlainTrainer(compiled.job), make_groups(compiled.job, seed=1)
     for [sample] in (episode for group in groups[:num_flat_groups] for episode in group):
         sample.reward = 1.0
     with ForkedRanks(compiled) as ranks:
@@ -97,7 +97,7 @@ def test_one_rank_keeps_tied_weights_tied_and_saves_for_any_layout(tmp_path, cha
     """One rank in float32 trains without FSDP's wrappers."""
     folder = make_model(tmp_path / "model", tie_word_embeddings=True)
     compiled = parity_job(folder, 1, changes)
-    plain = PlainGrpo(compiled.job)
+    plain = PlainTrainer(compiled.job)
     with ForkedRanks(compiled) as ranks:
         assert_step_matches(ranks, plain, make_groups(compiled.job))
         ranks.call("save", tmp_path / "saved")
@@ -109,7 +109,7 @@ def test_one_rank_keeps_tied_weights_tied_and_saves_for_any_layout(tmp_path, cha
 def test_bfloat16_stays_close(model):
     compiled = parity_job(model, 2, {"model.dtype": "bfloat16", "train.samples_per_update": 12})
     groups = make_groups(compiled.job)
-    expected = PlainGrpo(compiled.job).step(groups)
+    expected = PlainTrainer(compiled.job).step(groups)
     with ForkedRanks(compiled) as ranks:
         metrics = train(ranks, groups)
     assert 1e-4 < metrics["logprob_gap"] < 0.03
@@ -119,7 +119,7 @@ def test_bfloat16_stays_close(model):
 
 def test_a_checkpoint_resumes_under_another_layout(model, tmp_path):
     compiled = parity_job(model, 2)
-    plain = PlainGrpo(compiled.job)
+    plain = PlainTrainer(compiled.job)
     with ForkedRanks(compiled) as ranks:
         assert_step_matches(ranks, plain, make_groups(compiled.job))
         ranks.call("save", tmp_path)
@@ -137,7 +137,7 @@ def bytes_on_device(rank):
 
 def test_taking_turns_on_the_device_frees_memory_and_changes_nothing(model, tmp_path):
     compiled = parity_job(model, 2)
-    plain = PlainGrpo(compiled.job)
+    plain = PlainTrainer(compiled.job)
     with ForkedRanks(compiled) as ranks:
         assert_step_matches(ranks, plain, make_groups(compiled.job))
         weights, files = ranks.weights(), ranks.saved_files(tmp_path / "everything")

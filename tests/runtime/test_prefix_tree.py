@@ -8,7 +8,7 @@ import torch
 
 from tests.runtime.megatron.jobs import megatron_job
 from tests.support.models import make_model
-from tests.support.parity import PlainGrpo, assert_step_matches, make_groups, parity_job
+from tests.support.parity import PlainTrainer, assert_step_matches, make_groups, parity_job
 from tests.support.ranks import ForkedRanks
 from vime.runtime.batching.prefix_tree import PrefixTree
 from vime.runtime.batching.sequence import TrainSequence
@@ -64,4 +64,4 @@ def test_samples_that_begin_alike_train_as_they_would_apart(tmp_path, backend):
     for [sample] in (episode for group in groups for episode in group):
         sample.tokens = [5, 6, 7, *(int(token > 56) for token in sample.tokens)]
     with ForkedRanks(compiled) as ranks:
-        assert_step_matches(ranks, PlainGrpo(compiled.job), groups)
+        assert_step_matches(ranks, PlainTrainer(compiled.job), groups)

@@ -1,4 +1,4 @@
-"""The check that a trainer equals the reference implementation of GRPO."""
+"""The check that a trainer equals the reference implementation."""
 
 import asyncio
 import random
@@ -65,7 +65,7 @@ def make_groups(job, seed=0, max_samples_per_episode=1):
     return [[episode(prompt) for _ in range(job.rollout.samples_per_prompt)] for prompt in prompts]
 
 
-class PlainGrpo(plain_update.PlainGrpo):
+class PlainTrainer(plain_update.PlainTrainer):
     def __init__(self, job, weights=None, reference=None):
         """`weights` and `reference` are Hugging Face folders, for jobs that name another format."""
         model, reference = (
@@ -122,4 +122,4 @@ def assert_step_matches(ranks, plain, groups, logprob_gap=0):
 def assert_parity(compiled, max_samples_per_episode=1):
     groups = make_groups(compiled.job, max_samples_per_episode=max_samples_per_episode)
     with ForkedRanks(compiled) as ranks:
-        return assert_step_matches(ranks, PlainGrpo(compiled.job), groups)
+        return assert_step_matches(ranks, PlainTrainer(compiled.job), groups)

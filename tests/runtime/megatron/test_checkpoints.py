@@ -10,7 +10,7 @@ import torch
 
 from tests.runtime.megatron.jobs import ALL_OFFLOADS, assert_refused, megatron_job, resumed_and_unbroken
 from tests.support.models import make_model
-from tests.support.parity import PlainGrpo, assert_step_matches, largest_difference, make_groups, slow
+from tests.support.parity import PlainTrainer, assert_step_matches, largest_difference, make_groups, slow
 from tests.support.ranks import ForkedRanks, RankError
 
 pytestmark = pytest.mark.heavy
@@ -45,7 +45,7 @@ pytestmark = pytest.mark.heavy
 )
 def test_a_checkpoint_resumes_under_another_layout(models, tmp_path, kind, saved, resumed):
     compiled = megatron_job(models[kind], **saved)
-    plain = PlainGrpo(compiled.job)
+    plain = PlainTrainer(compiled.job)
     with ForkedRanks(compiled) as ranks:
         assert_step_matches(ranks, plain, make_groups(compiled.job))
         ranks.call("save", tmp_path / "step-1")
@@ -90,7 +90,7 @@ def test_torch_dist_starting_weights(models, tmp_path, kind, shape, naming, trac
         ranks.call(save_as_megatron_does, converted / subfolder, naming)
     compiled = megatron_job(models[kind], 2, {"model.weights": converted}, pipeline=2)
     with ForkedRanks(compiled) as ranks:
-        assert_step_matches(ranks, PlainGrpo(compiled.job, source, source), make_groups(compiled.job))
+        assert_step_matches(ranks, PlainTrainer(compiled.job, source, source), make_groups(compiled.job))
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused(models, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.parity import TOLERANCE, PlainGrpo, assert_step_matches, make_groups, parity_job, slow, train
+from tests.support.parity import TOLERANCE, PlainTrainer, assert_step_matches, make_groups, parity_job, slow, train
 from tests.support.ranks import ForkedRanks
 from vime.runtime.algorithm.losses import ImportanceCorrection
 from vime.runtime.sample import samples_of
@@ -40,7 +40,7 @@ def stale_groups(plain):
 )
 def test_two_updates_match_the_reference(models, backend, num_ranks, parallel):
     compiled = overlap_job(models["dense"], backend, num_ranks, parallel)
-    plain = PlainGrpo(compiled.job)
+    plain = PlainTrainer(compiled.job)
     with ForkedRanks(compiled) as ranks:
         assert assert_step_matches(ranks, plain, *stale_groups(plain))["clip_fraction"] > 0
 
@@ -66,7 +66,7 @@ def plant(rank, mistake, original=ImportanceCorrection.__call__):
 @pytest.mark.parametrize("backend", ["fsdp", "megatron"])
 def test_a_wrong_correction_is_caught(models, tmp_path, backend):
     compiled = overlap_job(models["dense"], backend, 1, {})
-    plain = PlainGrpo(compiled.job)
+    plain = PlainTrainer(compiled.job)
     groups, _ = stale_groups(plain)
     expected = plain.step(groups)["grad_norm"]
     with ForkedRanks(compiled) as ranks:

@@ -1,11 +1,11 @@
-"""The megatron trainer, on real ranks, against GRPO written out plainly."""
+"""The megatron trainer, on real ranks, against the reference implementation."""
 
 import pytest
 import torch
 
 from tests.runtime.megatron.jobs import ALL_OFFLOADS, megatron_job
 from tests.support.models import make_model
-from tests.support.parity import PlainGrpo, assert_parity, make_groups, slow, train
+from tests.support.parity import PlainTrainer, assert_parity, make_groups, slow, train
 from tests.support.ranks import ForkedRanks
 
 pytestmark = pytest.mark.heavy
@@ -83,7 +83,7 @@ def precisions(rank):
 def test_bfloat16_stays_close(models, offload):
     changes = {"model.dtype": "bfloat16", "train.offload.optimizer": offload}
     compiled = megatron_job(models["tied"], 4, changes, tensor=2, pipeline=2)
-    groups, plain = make_groups(compiled.job), PlainGrpo(compiled.job)
+    groups, plain = make_groups(compiled.job), PlainTrainer(compiled.job)
     expected = plain.step(groups)
     with ForkedRanks(compiled) as ranks:
         before = ranks.weights()

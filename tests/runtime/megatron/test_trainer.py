@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.runtime.megatron.jobs import ALL_OFFLOADS, assert_refused, megatron_job
-from tests.support.parity import PlainGrpo, assert_step_matches, largest_difference, make_groups, train
+from tests.support.parity import PlainTrainer, assert_step_matches, largest_difference, make_groups, train
 from tests.support.ranks import ForkedRanks, RankError
 from vime.runtime.system.errors import JobError
 from vime.runtime.trainers.megatron.provider import make_provider
@@ -36,7 +36,7 @@ def held_on_device(rank):
 @pytest.mark.heavy
 def test_taking_turns_on_the_device_frees_memory_and_changes_nothing(models, tmp_path):
     compiled = megatron_job(models["moe"], 2, expert=2)
-    plain = PlainGrpo(compiled.job)
+    plain = PlainTrainer(compiled.job)
     with ForkedRanks(compiled) as ranks:
         assert_step_matches(ranks, plain, make_groups(compiled.job))
         weights, files = ranks.weights(), ranks.saved_files(tmp_path / "everything")
@@ -105,7 +105,7 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace(models):
     with ForkedRanks(compiled) as ranks:
         with pytest.raises(JobError, match="not finite"):
             train(ranks, groups)
-        assert_step_matches(ranks, PlainGrpo(compiled.job), make_groups(compiled.job))
+        assert_step_matches(ranks, PlainTrainer(compiled.job), make_groups(compiled.job))
 
 
 def settings_in_use(rank):
@@ -119,7 +119,7 @@ def test_backend_arguments_reach_the_model(models):
     compiled = megatron_job(models["dense"], 1, {"train.backend_args": arguments, "train.recompute": "full"})
     with ForkedRanks(compiled) as ranks:
         assert ranks.call(settings_in_use) == [("block", "unfused")]
-        assert_step_matches(ranks, PlainGrpo(compiled.job), make_groups(compiled.job))
+        assert_step_matches(ranks, PlainTrainer(compiled.job), make_groups(compiled.job))
 
 
 @pytest.mark.heavy

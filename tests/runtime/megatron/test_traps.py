@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.runtime.megatron.jobs import megatron_job, resumed_and_unbroken
-from tests.support.parity import TOLERANCE, PlainGrpo, largest_difference, make_groups, slow, train
+from tests.support.parity import TOLERANCE, PlainTrainer, largest_difference, make_groups, slow, train
 from tests.support.ranks import ForkedRanks
 
 pytestmark = pytest.mark.heavy
@@ -70,14 +70,14 @@ def load_steps_as_megatron_does(rank):
 def test_a_metric_goes_wrong(models, without_fix, kind, num_ranks, parallel, symptom):
     compiled = megatron_job(models[kind], num_ranks, **parallel)
     groups = make_groups(compiled.job)
-    expected = PlainGrpo(compiled.job).step(groups) | {"logprob_gap": 0}
+    expected = PlainTrainer(compiled.job).step(groups) | {"logprob_gap": 0}
     with ForkedRanks(compiled, without_fix) as ranks:
         assert abs(train(ranks, groups)[symptom] - expected[symptom]) > 100 * TOLERANCE
 
 
 def test_norms_decay(models):
     compiled = megatron_job(models["dense"])
-    groups, plain = make_groups(compiled.job), PlainGrpo(compiled.job)
+    groups, plain = make_groups(compiled.job), PlainTrainer(compiled.job)
     plain.step(groups)
     with ForkedRanks(compiled, leave_decay_to_megatron) as ranks:
         train(ranks, groups)
