@@ -27,7 +27,7 @@ test: test-quick ## Every check, and one test of each kind
 test-quick: check ## For everyday work: nothing that starts Ray, a server or several ranks
 	OMP_NUM_THREADS=1 pytest -m 'not heavy and not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-slow: env ## The further cases
+test-slow: env .venv-verl/.installed ## The further cases
 	pytest -m slow
 
 test-image: env ## Build the Ascend image on a stand-in base; needs micromamba, and MINDSPEED=a clone at its commit
@@ -77,4 +77,12 @@ $(VENV)/.production: $(VENV)/.runtime $(wildcard requirements/megatron*.txt) too
 .venv-peer/.installed: requirements/peer.txt requirements/lock/peer.txt
 	$(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/python -m pip install --quiet -r $<
+	touch $@
+
+# The tests import a small part of it, once, so compiling every module would only cost time.
+.venv-verl/.installed: override LOCK = requirements/lock/verl.txt
+.venv-verl/.installed: requirements/verl.txt requirements/verl-no-deps.txt requirements/lock/verl.txt
+	$(PYTHON) -m venv .venv-verl
+	.venv-verl/bin/python -m pip install --quiet --no-compile -r requirements/verl.txt
+	.venv-verl/bin/python -m pip install --quiet --no-compile --no-deps -r requirements/verl-no-deps.txt
 	touch $@

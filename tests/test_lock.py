@@ -50,6 +50,7 @@ def test_all_that_the_tests_run_on_is_locked_at_the_installed_release():
         ("image-versions", ["image-versions", "build", "megatron", "vllm-build"]),
         ("ascend-image", ["image", "build", "megatron"]),
         ("peer", ["peer"]),
+        ("verl", ["verl"]),
     ],
 )
 def test_a_lock_has_one_release_of_each_package_that_its_sources_name(lock, sources):

@@ -36,4 +36,5 @@ lock_tests image-versions 3.12 requirements/image-versions.txt
 lock ascend-image 3.12 "${vime[@]}" requirements/image.txt --constraints requirements/image-base.txt \
 	--no-emit-package={torch,numpy,transformers,pydantic,pydantic-core,fastapi}
 lock peer 3.11 requirements/peer.txt
+lock verl 3.11 requirements/verl.txt
 mv "$work"/lock/* requirements/lock/
