@@ -112,7 +112,7 @@ class SapoLoss(Part):
 
 
 class CustomLoss(Part):
-    """A user's policy loss, which is called for each response."""
+    """A user's policy loss, which is called for each response that has a token to train on."""
 
     needs_advantage = False  # it may have a term that needs none
     needs_whole_responses = True
@@ -124,28 +124,32 @@ class CustomLoss(Part):
     def __call__(self, tokens: PerToken) -> PerToken:
         import torch
 
-        lengths, arguments = tokens["lengths"].tolist(), self.function.arguments(tokens)
-        responses = zip(*(values.split(lengths) for values in arguments.values()), strict=True)
-        loss = torch.cat([self._of_response(dict(zip(arguments, each, strict=True))) for each in responses])
+        names = {"log_probs", "weights", *self.function.parameters}
+        responses = zip(*(tokens[name].split(tokens["lengths"].tolist()) for name in names), strict=True)
+        loss = torch.cat([self._of_response(dict(zip(names, each, strict=True))) for each in responses])
         if not loss.isfinite().all() and tokens["log_probs"].isfinite().all():
             raise JobError(f"{self.function.hook.name} gave a loss that is not finite; check its exp, log and division")
-        if not loss.requires_grad:
-            raise JobError(f"{self.function.hook.name} gave a loss without a gradient; compute it from log_probs")
         return {"loss": loss}
 
-    def _of_response(self, arguments: PerToken) -> "Tensor":
+    def _of_response(self, tokens: PerToken) -> "Tensor":
         import torch
 
-        (length,) = shape = next(iter(arguments.values())).shape
+        zeros = tokens["log_probs"] * 0  # with a graph, since a backward pass must run on every rank
+        # A removed sample or the packer's filler. A mean over its unmasked tokens would divide by 0.
+        if not tokens["weights"].any():
+            return zeros
+        arguments, length = self.function.arguments(tokens), len(zeros)
         copies = {name: values.clone() for name, values in arguments.items()}  # it may change them in place
         loss = self.function.hook.call_plain(f"a response of {length} tokens", **copies)
-        if not isinstance(loss, torch.Tensor) or loss.shape != shape:
+        if not isinstance(loss, torch.Tensor) or loss.shape != zeros.shape:
             found = f"the shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise JobError(
                 f"{self.function.hook.name} gave {found} for a response of {length} tokens; return a tensor "
                 "with each token's loss, which vime masks and averages"
             )
-        return loss
+        if not loss.requires_grad and loss.any():  # plain zeros are a way to leave a response out
+            raise JobError(f"{self.function.hook.name} gave a loss without a gradient; compute it from log_probs")
+        return loss + zeros
 
 
 class ImportanceCorrection(Part):
