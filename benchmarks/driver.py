@@ -16,6 +16,8 @@ from benchmarks.runs import ADDITION
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.engines.replies import GENERATE, encode_choice
+from vime.runtime.output.metrics import read_metrics
+from vime.runtime.output.paths import Output
 from vime.runtime.system.network import free_port_block
 from vime.runtime.system.processes import collect_rarely
 from vime.runtime.transports.endpoint import Endpoint
@@ -37,10 +39,19 @@ def measure(folder: Path) -> Iterator[Figure]:
         work, basis = f"at {num_samples:,} samples", f"{num_samples * RESPONSE_TOKENS / 1e6:.0f} M tokens a step"
         yield Figure.at_most(f"Driver's bytes a token, {work}", cost.num_bytes, 24, basis)
         yield Figure.at_most(f"Driver's µs a token, {work}", cost.microseconds, 0.7, basis)
+        if num_steps > 1:
+            yield _rollouts_figure(Output(folder / str(num_samples) / "addition"))
     changes = {"train.steps": 2, "train.overlap": "true", "checkpoint": "{every: 1}"}
     cost = asyncio.run(cost_of_job(folder / "overlap", SAMPLES, changes))
     measured = f"{cost.num_bytes / 2:.1f} bytes for each token of its two steps, {cost.microseconds:.2f} µs"
     yield Figure(f"The driver at {SAMPLES:,} samples, with `overlap: true` and checkpoints", measured)
+
+
+def _rollouts_figure(output: Output) -> Figure:
+    last, size = read_metrics(output.metrics)[-1], output.rollouts_of(1).stat().st_size
+    waited, seconds = last["save_rollouts_seconds"], last["step_seconds"]
+    basis = f"{waited:.2f} s of {seconds:.0f} s; a file of {size / SAMPLES / RESPONSE_TOKENS:.1f} bytes a token"
+    return Figure.at_most("Percent of a step that waits for rollouts to be saved", 100 * waited / seconds, 1, basis)
 
 
 async def cost_of_job(folder: Path, num_samples: int, changes: dict[str, Any]) -> Cost:

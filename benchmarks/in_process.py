@@ -5,6 +5,7 @@ import pickle
 import selectors
 from collections.abc import Sequence
 from contextlib import aclosing, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -12,17 +13,22 @@ import numpy as np
 
 from vime.runtime.batching.sequence import Floats, Shares, UpdateResult
 from vime.runtime.driver.inputs import Inputs
-from vime.runtime.driver.lifecycle import run_job
+from vime.runtime.driver.lifecycle import run_evaluation, run_job
 from vime.runtime.driver.prepare import prepare
 from vime.runtime.driver.trainers import TrainerGroup
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.output.checkpoints.manifest import Manifest
 from vime.runtime.output.journal import Journal, Listener
 from vime.runtime.output.paths import Output
+from vime.runtime.rewards.base import Scorer
+from vime.runtime.rewards.build import Scorers
+from vime.runtime.rewards.functions import FunctionScorer
 from vime.runtime.system.environment import JOB_FILE, START_FILE
+from vime.runtime.system.hooks import Hook
 from vime.runtime.system.records import claim
 from vime.runtime.system.verdict import Verdict
 from vime.spec.job_file import JobFile
+from vime.spec.models.rewards import Reward
 
 LOG_PROB = -1.0  # of every token, for trainer and engines alike
 
@@ -78,6 +84,20 @@ class StandInTrainer:
         return 0
 
 
+class _OneReward(Scorers):
+    def __init__(self, hook: Hook) -> None:
+        super().__init__(None)
+        self.scorer = FunctionScorer(hook)
+
+    def of(self, reward: Reward) -> Scorer:
+        return self.scorer
+
+
+def with_reward(inputs: Inputs, hook: Hook) -> Inputs:
+    """Scores all rows with a function that has no dotted path."""
+    return replace(inputs, scorers=_OneReward(hook))
+
+
 async def run_in_process(
     compiled: JobFile,
     inputs: Inputs,
@@ -100,5 +120,7 @@ async def run_in_process(
     async with aclosing(inputs), engines:
         num_steps = inputs.source.num_steps(start.step, start.data_position)
         with closing(Journal(output, attempt, start.step, num_steps, listeners)) as journal:
+            if not compiled.job.trains:
+                return await run_evaluation(inputs, engines, journal, stop or asyncio.Event())
             ranks = cast(TrainerGroup, trainer)
             return await run_job(compiled, inputs, ranks, engines, journal, start, stop or asyncio.Event())

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, in_new_process, watch_memory
 from benchmarks.runs import ADDITION
-from vime.runtime.data.dataset import Dataset
+from vime.runtime.data.prompt_source import PromptSource
 from vime.runtime.models.tokenizer import load_tokenizer
 from vime.spec.loading.loader import load
-from vime.spec.models.inputs import Data
 
 NUM_ROWS = 1_000_000
 
@@ -25,7 +24,8 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 
 def _load(path: Path) -> str:
-    tokenizer = load_tokenizer(load(ADDITION).job.model.path)
+    job = load(ADDITION, [f"data.path={path}", "data.max_prompt_tokens=1024", "reward=math"]).job
+    tokenizer = load_tokenizer(job.model.path)
     growth, start = watch_memory(), time.process_time()
-    Dataset(Data(path=str(path), max_prompt_tokens=1024), tokenizer, reward="math")
+    PromptSource.load(job, tokenizer)
     return f"{time.process_time() - start:.0f} CPU-seconds, {growth() / 1e6:.0f} MB of memory"

@@ -6,14 +6,14 @@ import json
 import math
 import random
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from benchmarks.figures import Figure
-from benchmarks.in_process import LOG_PROB, StandInTrainer, VirtualTimeLoop, run_in_process
+from benchmarks.in_process import LOG_PROB, StandInTrainer, VirtualTimeLoop, run_in_process, with_reward
 from benchmarks.runs import ADDITION
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.engines.pool import Completion, EnginePool
@@ -66,11 +66,12 @@ def steady_step(folder: Path, overlap: int, num_steady: int, flat_share: float =
         "train.overlap": overlap,
         "algorithm.dynamic_sampling": bool(flat_share),
         "checkpoint": "false",
+        "save_rollouts": "false",
     }
     compiled = JobFile.of(load(ADDITION, [f"{key}={value}" for key, value in changes.items()]).job)
     is_flat = [random.Random(row).random() < flat_share for row in range(8 * PROMPTS)]
     reward = Hook("a made-up reward", lambda _, sample: is_flat[sample.label // 2] or sample.index % 2, True)
-    inputs, cluster = replace(Inputs.load(compiled.job), reward=reward), _Cluster()
+    inputs, cluster = with_reward(Inputs.load(compiled.job), reward), _Cluster()
     ends: list[float] = []
     with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
         trainer, listeners = StandInTrainer(TRAIN_SECONDS), [lambda *_: ends.append(runner.get_loop().time())]

@@ -16,7 +16,6 @@ from vime.runtime.devices.ascend.vllm.sampling import BatchedSampler
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.engines.pool import Completion, EnginePool
 from vime.runtime.rollout.buffer import Buffer
-from vime.runtime.rollout.episodes import EpisodeRunner
 from vime.runtime.rollout.scheduler import Scheduler
 from vime.runtime.transports.endpoint import Endpoint
 
@@ -99,11 +98,8 @@ def test_a_resumed_job_draws_what_the_unbroken_one_does_and_nothing_of_an_earlie
 
     async def responses(resumed_from):
         async with aclosing(inputs := Inputs.load(job)):
-            episodes = EpisodeRunner(job, inputs.tokenizer, FreshEngine(len(inputs.tokenizer)), inputs.generate)
-            scheduler, groups = (
-                Scheduler(episodes, inputs.reward, inputs.source, Buffer(job, resumed_from), resumed_from),
-                [],
-            )
+            episodes = inputs.episodes_on(FreshEngine(len(inputs.tokenizer)))
+            scheduler, groups = Scheduler(episodes, inputs.source, Buffer(job, resumed_from), resumed_from), []
             for _ in range(resumed_from, 4):
                 await scheduler.fill()
                 groups += scheduler.take()

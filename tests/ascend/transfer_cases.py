@@ -131,7 +131,7 @@ def transfer(placement, folder, misspelt=None, is_repaired=True):
     workers = [worker for engine in engines for worker in engine]
 
     async def update(seed):
-        async with EnginePool(endpoints) as pool, pool.updating():
+        async with EnginePool(endpoints) as pool, pool.updating(1):
             call_all(ranks, send_model, seed=seed)
         return call_all(workers, state_of), values(Model(seed))
 

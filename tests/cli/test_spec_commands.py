@@ -12,7 +12,7 @@ from tests.support.lint import DENSE, MOE
 from tests.support.specs import with_keys, write_spec
 from tests.support.work import counting_calls
 from vime.cli.main import COMMANDS, main
-from vime.runtime.rewards import built_in_scorer
+from vime.runtime.rewards.scorers import SCORERS
 from vime.spec.loading.loader import load
 from vime.spec.reference.starters import STARTERS
 from vime.spec.rules import PAGES
@@ -144,7 +144,16 @@ def test_the_schema_describes_every_key_and_agrees_with_the_loader(vime):
     assert is_valid({"extends": "base.yaml", "train": {"steps": None}, "env": {"A": 1, "B": None}})
     for good in ({"container": True}, {"checkpoint.keep": "all"}, {"model.architecture": "qwen3-8b"}):
         assert is_valid(with_keys(DENSE, good))
-    for bad in ({"rollout.temprature": 1}, {"train.steps": 0}, {"reward": "mth"}, {"cluster.nodes": [{}]}):
+    assert is_valid(
+        with_keys(DENSE, {"save_rollouts": True, "reward": {"sum": {"a": {"url": "http://a", "on_error": 0}}}})
+    )
+    for bad in (
+        {"rollout.temprature": 1},
+        {"train.steps": -1},
+        {"reward": {"sum": {"a": "mth"}}},
+        {"reward": "mth"},
+        {"cluster.nodes": [{}]},
+    ):
         assert not is_valid(with_keys(DENSE, bad))
 
 
@@ -160,7 +169,7 @@ def test_explain_prints_every_page_and_corrects_a_typo(vime, capsys):
 def test_init_offers_a_suffix_that_asks_for_the_rewards_format(vime, template):
     job = load(save(vime("init", template)[1].replace("# prompt_suffix", "prompt_suffix"))).job
     assert "\\boxed{}" in job.data.prompt_suffix
-    assert built_in_scorer(job.reward).is_asked_for(job.data.prompt_suffix)
+    assert SCORERS[job.reward].is_asked_for(job.data.prompt_suffix)
 
 
 @pytest.mark.parametrize("chip", ["910B", "Ascend910C"])

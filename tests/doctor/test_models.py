@@ -78,7 +78,7 @@ def test_rendered_prompts_get_one_bos_once_the_hint_is_followed(node):
     tokenizer.save_pretrained(node.model)
     write_prompts(node, *["<s>1+1", "1+1"] * 2)
     assert node.check("data").endswith("set data.chat_template: false")
-    data = Inputs.load(node.site({"data.chat_template": False, "data.max_prompt_tokens": 4}).job).source.data
+    data = Inputs.load(node.site({"data.chat_template": False, "data.max_prompt_tokens": 4}).job).source.datasets[0]
     assert [row.tokens for row in data] == [[bos, *tokenizer.encode("1+1", add_special_tokens=False)]] * 4
 
 
@@ -90,7 +90,7 @@ def test_messages_for_a_model_without_a_template_lead_to_a_job_that_starts(node)
     (node.folder / "chat.jinja").write_text(CHAT_TEMPLATE)
     changes = {"model.chat_template": node.folder / "chat.jinja"}
     assert node.check("data", changes) == ""
-    assert Inputs.load(node.site(changes).job).source.data[0].text == "u:1+1\na:"
+    assert Inputs.load(node.site(changes).job).source.datasets[0][0].text == "u:1+1\na:"
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,7 @@ SECTIONS = {
     "no penalty": (RECIPE + PENALISED + f"{BUFFER}.penalty_factor=0", VANILLA),
     "a buffer past the limit": (RECIPE + PENALISED + "reward.reward_kwargs.max_resp_len=2048", VANILLA),
     "slime's gspo": (SLIME + "--advantage-estimator gspo --eps-clip 3e-4 --eps-clip-high 4e-4 --eps-clip-c 3", {"name": "gspo", "dual_clip": 3}),  # noqa: E501
+    "upstream's dual clip": (SLIME + "--vllm-enforce-eager --eps-clip-c 3 --use-tis", {"correction": True}),
     "slime's cispo": (SLIME + "--advantage-estimator cispo --eps-clip 1 --eps-clip-high 4 --eps-clip-c 3", {"name": "cispo", "loss_average": "sample"}),  # noqa: E501
     "slime's centered": (SLIME + "--disable-grpo-std-normalization", {"advantage": "centered"}),
     "slime's tis": (SLIME + "--use-tis", {"correction": True}),
@@ -130,7 +131,6 @@ NOTED = [
     (f"{LOSS}=sapo {ACTOR}.use_kl_loss=True", "KL and entropy terms by token-mean"),
     (f"{LOSS}=sapo +{ACTOR}.policy_loss.tau_pos=3", "so tau_pos is 1 here too"),
     (VERL_0_6, "below 1e-4"),
-    (RECIPE + PENALISED + "data.train_files=/d/ours.parquet", "The scale of the rewards matters"),
     (GSM8K + "actor_rollout_ref.rollout.val_kwargs.temperature=0.6", "set eval.temperature to 0.6"),
     (SLIME + SLIME_FILTER, "the groups that finish first"),
 ]
@@ -238,3 +238,11 @@ def test_odd_values_give_a_spec_that_lint_can_explain(tmp_path):
         (tmp_path / "job.yaml").write_text(import_script(tmp_path / "job.sh").as_yaml())
         rules = {found.rule for found in lint([str(tmp_path / "job.yaml")]).findings}
         assert not rules & {"yaml-syntax", "unknown-key", "duplicate-key"}, script
+
+
+@pytest.mark.parametrize(("flags", "factor"), [("", 1), (PENALISED, 2)])
+def test_a_mixed_file_is_scored_by_its_data_source_at_verls_scale(vime_import, flags, factor):
+    reward = vime_import(RECIPE + flags + "data.train_files=/d/ours.parquet").job().reward
+    assert (reward.by, reward.cases["openai/gsm8k"], reward.otherwise) == ("data_source", "gsm8k", None)
+    dapo = reward.cases["math_dapo"]
+    assert dapo == "dapo" if factor == 1 else (dapo.sum, dapo.weights) == ({"dapo": "dapo"}, {"dapo": 2})

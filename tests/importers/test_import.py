@@ -80,6 +80,9 @@ SETTINGS = [
     (SMALL + "--eval-interval 2 --eval-prompt-data a /a.jsonl b /b.jsonl", {"eval.every": 2, "eval.data.b.path": "/b.jsonl"}),  # noqa: E501
     (SMALL + "--actor-num-gpus-per-node 16", {"cluster.hardware": "a3", "train.devices": 16}),
     ("export ASCEND_RT_VISIBLE_DEVICES=4,5,6,7\n" + SMALL + "--actor-num-gpus-per-node 4", {"cluster.devices": (4, 5, 6, 7)}),  # noqa: E501
+    (VERL + "reward.custom_reward_function.path=/ops/my-reward.py", {"python_path": ("/ops",), "reward.function": "my-reward.compute_score"}),  # noqa: E501
+    ("export PYTHONPATH=/lib\n" + VERL + "custom_reward_function.path=/ops/r.py custom_reward_function.name=f", {"python_path": ("/ops", "/lib"), "reward.function": "r.f"}),  # noqa: E501
+    (VERL + "trainer.val_only=True trainer.test_freq=-1 data.val_files=/d/aime.parquet", {"train.steps": 0, "train.epochs": None, "eval.at_start": True}),  # noqa: E501
     ("export PYTHONPATH=/x/Megatron-LM:/hooks\n" + SMALL + "--custom-rm-path a.b", {"python_path": ("/hooks",), "reward.function": "a.b"}),  # noqa: E501
     (SMALL + "--rotary-seq-len-interpolation-factor 2", {"model.config_overrides": {"rope_scaling": {"rope_type": "linear", "factor": 2}}}),  # noqa: E501
     (SMALL + """--vllm-hf-overrides '{"rope_theta": 5}'""", {"model.config_overrides": {"rope_theta": 5}, "rollout.engine_args": {}}),  # noqa: E501
@@ -121,7 +124,7 @@ UNSUPPORTED = [
     (VERL + "actor_rollout_ref.model.lora_rank=32", "lora_rank=32"),
     (VERL + "algorithm.use_kl_in_reward=True", "KL penalty in the reward"),
     (VERL + "model_engine=veomni", "model_engine=veomni: vime trains with FSDP or Megatron"),
-    (VERL + "reward.custom_reward_function.path=/a.py", "calls a reward function with other arguments"),
+    (VERL + "custom_reward_function.path=/a.py +custom_reward_function.reward_kwargs.a=1", "no further arguments"),
     (VERL + "reward.reward_model.enable=True", "vime has no reward model"),
     (VERL + "trainer.v1.trainer_mode=separate_async", "only the synchronous mode"),
     (SMALL + "--rollout-stop-token-ids 1 2", "rollout.stop takes texts"),

@@ -42,6 +42,7 @@ METRICS = {
         "train_seconds",
     ),
     "sync_seconds",
+    "tokens_per_second",
 }
 
 

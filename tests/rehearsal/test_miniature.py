@@ -10,7 +10,6 @@ from tests.support.specs import make_job
 from vime.rehearsal.hook import SETTINGS_VARIABLE, STAND_IN_REWARD
 from vime.rehearsal.rehearse import compile_launches, derive
 from vime.runtime.data.dataset import Dataset
-from vime.runtime.data.sources import all_sources
 from vime.runtime.models.tokenizer import load_tokenizer, tokenizer_of
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.network import SPARE_BLOCKS, reserved_port_block
@@ -58,7 +57,7 @@ def test_a_reference_job_keeps_its_features_in_a_few_processes(tmp_path, path):
     assert ("nodes" in table.shrunk) == (len(Layout.of(real).nodes) > 1)
 
     tokenizer = load_tokenizer(small.model.path)
-    data, *_ = [Dataset(source.data, tokenizer, source.section, source.reward) for source in all_sources(small)]
+    data, *_ = [Dataset(small.data, *rows, tokenizer) for rows in small.all_rows.items()]
     assert (len(data), data[0].label) == (16, "7")
     assert Path(small.data.path[0]).suffix == Path(real.data.path).suffix
     assert real.data.path in table.replaced["data"]
@@ -213,3 +212,22 @@ def test_the_algorithms_functions_are_used_if_they_are_here(tmp_path):
     assert (small.algorithm.advantage, small.algorithm.policy_loss.function) == ("normalized", "mine.loss")
     assert "theirs.advantage" in table.replaced["advantage"]
     assert json.loads(small.env[SETTINGS_VARIABLE])["group_filter"] == "mine.keep"
+
+
+def test_each_source_and_each_part_of_a_reward_gets_its_own_stand_in(tmp_path):
+    (tmp_path / "here-1.csv").write_text("prompt,label,kind\n1+1=,2,a\n")
+    cases = {"a": "math", "b": {"url": "http://127.0.0.1:9/"}}
+    changes = {
+        "data.path": None,
+        "data.sources": {"here": str(tmp_path / "here-*.csv"), "away": {"path": "/away/shards", "label_key": "answer"}},
+        "reward": {"sum": {"right": {"by": "kind", "cases": cases}, "form": "exact"}, "weights": {"form": 0.1}},
+        "eval.data.held": {"path": "/held.jsonl", "samples_per_prompt": 32, "max_response_tokens": 300},
+    }
+    small, table = shrunk(make_job(changes), tmp_path)
+    assert "here-*.csv" in table.exercised["data here"] and "/away/shards" in table.replaced["data away"]
+    assert small.reward.sum["right"].cases["a"] == "math" and small.reward.weights == {"form": 0.1}
+    assert not any(reward.url for reward in small.custom_rewards.values()) and "reward right b" in table.replaced
+    assert (small.eval.sets["held"].samples_per_prompt, small.eval.sets["held"].max_response_tokens) == (2, 16)
+    tokenizer = load_tokenizer(small.model.path)
+    away = Dataset(small.data, "data.sources.away", small.data.mixed["away"], tokenizer)
+    assert [(prompt.row["kind"], prompt.row["answer"]) for prompt in away][:2] == [("a", "7"), ("b", "8")]

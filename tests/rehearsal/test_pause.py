@@ -46,7 +46,7 @@ def test_a_pause_that_spoils_the_rest_of_the_responses_fails(servers, monkeypatc
     @contextlib.asynccontextmanager
     async def pause_and_spoil(pool):
         monkeypatch.setattr(EnginePool, "paused", paused)
-        async with pool.updating():
+        async with pool.updating(1):
             servers.send(other)
             yield
 

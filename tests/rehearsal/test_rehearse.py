@@ -113,6 +113,22 @@ def test_a_mistake_is_named_before_anything_is_launched(tmp_path, spec, capsys, 
     assert_leaves_nothing(printed, tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "said"), [(3, "resuming from step 2"), (0, "without a trainer")])
+def test_mixed_sources_and_a_reward_in_processes_rehearse_also_to_only_evaluate(tmp_path, spec, start, steps, said):
+    rows = str(tmp_path / "rows.jsonl")
+    changes = {
+        "train.steps": steps,
+        "data": {"sources": {"here": rows, "away": "/away/*.parquet"}},
+        "reward": {"sum": {"right": "last_number", "own": {"function": "mine.nothing", "processes": 2}}},
+        "eval.data.held": {"path": rows, "samples_per_prompt": 8},
+        "checkpoint.best": "eval/held/pass@8",
+    }
+    script = start(spec(changes)).assert_succeeds()
+    assert said in script.text and "last_number, mine.nothing: " in script.text
+    assert_leaves_nothing(script.text, tmp_path)
+
+
 def test_an_upstream_job_is_refused_before_anything_is_made(capsys):
     assert main(["rehearse", str(SPECS[0]), "--set", "runtime=upstream"]) == 1
     printed = capsys.readouterr().err

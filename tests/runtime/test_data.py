@@ -1,4 +1,3 @@
-import gzip
 import json
 import tracemalloc
 
@@ -13,7 +12,8 @@ from vime.runtime.data import dataset
 from vime.runtime.data.prompt_source import PromptSource, count_steps
 from vime.runtime.data.rows import read_rows
 from vime.runtime.system.errors import JobError
-from vime.spec.models.inputs import CustomReward
+from vime.spec.models.inputs import Rows
+from vime.spec.models.rewards import CustomReward
 
 TOKENIZER, DATA = make_tokenizer(), make_job().data
 ROWS = [{"prompt": "1+1=", "label": 2}, {"prompt": "é\u20282+2=", "label": 4}]
@@ -21,10 +21,11 @@ ONE, TWO = (json.dumps(row, ensure_ascii=False) for row in ROWS)
 USER = {"role": "user", "content": "1+1="}
 
 
-def load(path, reward="last_number", first_rows=None, **settings):
+def load(path, reward="last_number", first_rows=None, tokenizer=TOKENIZER, **settings):
     paths = tuple(map(str, path)) if isinstance(path, list) else str(path)
     data = DATA.model_copy(update={"path": paths} | settings)
-    return dataset.Dataset(data, TOKENIZER, "data", reward, first_rows)
+    rows = Rows(**{name: getattr(data, name) for name in Rows.model_fields.keys() - {"reward"}}, reward=reward)
+    return dataset.Dataset(data, "data", rows, tokenizer, first_rows)
 
 
 @pytest.fixture
@@ -71,7 +72,6 @@ def test_files_are_read_however_they_were_saved(file, content):
         (rb'{"prompt": "\ud83d", "label": 1}', "row 1: the prompt has half of a surrogate pair"),
         (b"\n", "holds no rows"),
         (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
-        (gzip.compress(ONE.encode(), mtime=0), "is compressed with gzip"),
         (b"PAR1 and no more", "truncated, damaged or not Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -137,10 +137,10 @@ def test_the_suffix_goes_to_the_last_user_message(file):
 
 def test_text_is_not_put_through_the_template_twice(file):
     (tokenizer := make_tokenizer()).add_tokens(["<|im_start|>"], special_tokens=True)
-    data = DATA.model_copy(update={"path": str(write_rows(file, [{"prompt": "<|im_start|>u", "label": 2}]))})
+    write_rows(file, [{"prompt": "<|im_start|>u", "label": 2}])
     with pytest.raises(JobError, match="already has a chat template's markers"):
-        dataset.Dataset(data, tokenizer)
-    assert dataset.Dataset(data.model_copy(update={"chat_template": False}), tokenizer)[0].text == "<|im_start|>u"
+        load(file, tokenizer=tokenizer)
+    assert load(file, tokenizer=tokenizer, chat_template=False)[0].text == "<|im_start|>u"
 
 
 def test_parquet_and_json_lines_follow_each_other_with_nested_columns(file):
@@ -192,8 +192,12 @@ def test_many_rows_take_little_memory_and_report_progress(file, monkeypatch):
     assert (len(data), data[8191].label, len(reports)) == (8192, 8191, 17)
 
 
+class Numbers(list):
+    rows = None
+
+
 def order(changes, num_rows, steps):
-    source = PromptSource(make_job(changes), range(num_rows))
+    source = PromptSource(make_job(changes), [Numbers(range(num_rows))])
     return [source.draw() for _ in range(steps * 4)]
 
 

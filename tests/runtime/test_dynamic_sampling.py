@@ -9,8 +9,9 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.loop import LoopJob, faulty, learnt, rows_by_step, slow_trainer, staleness_by_step, stopping_at
+from tests.support.loop import ROWS, LoopJob, faulty, learnt, rows_by_step, slow_trainer, staleness_by_step, stopping_at
 from tests.support.models import make_model
+from tests.support.rollouts import write_rows
 from vime.runtime.system.errors import CrashError, JobError
 
 VARIED = [row for row in range(40) if row % 5 in (1, 4)]  # the other rows are too easy or too hard
@@ -221,3 +222,29 @@ def test_with_any_delays_stops_and_crashes_each_varied_row_is_trained_once_and_i
     assert [line["filtered_groups"] for line in run.metrics] == [0.6] * 10
     for actual, line in zip(staleness_by_step(run.model), run.metrics, strict=True):
         assert actual <= line["staleness"] <= overlap
+
+
+def test_smaller_data_that_leaves_no_step_is_refused_and_more_epochs_go_on(job, tmp_path):
+    epochs = {"train.steps": None, "train.epochs": 1}
+    (run := job(epochs)).start(stopping_at("train", 5))
+    smaller = {"data.path": write_rows(tmp_path / "smaller.jsonl", ROWS[:10])}
+    with pytest.raises(JobError, match=r"allows 10 of this data, so no step would be trained; raise train\.epochs"):
+        job(epochs | smaller).start(flags=["--accept-changes"])
+    job(epochs | smaller | {"train.epochs": 4}).start(flags=["--accept-changes"])
+    assert len(run.model) > 5
+
+
+def test_the_cause_of_an_unfilled_step_is_read_from_groups_that_come_late_in_it(job):
+    keys = {"rollout.prompts_per_step": 40, "algorithm.dynamic_sampling": {"max_rounds": 1}}
+    with pytest.raises(JobError, match=r"scored 1 for 5 prompts\. Likely cause: every answer is right"):
+        job(keys, reward=lambda sample: sample.label >= 35 or sample.index % 2).start()
+
+
+@pytest.mark.parametrize(("turns", "warnings"), [(1, 0), (2, 1)])
+def test_turns_that_together_pass_the_length_penaltys_limit_give_one_warning(job, tmp_path, caplog, turns, warnings):
+    source = f"async def generate(args, s, _): return [await args.generate(s) for _ in range({turns})][-1]"
+    (tmp_path / f"turns_{turns}.py").write_text(source)
+    job(
+        {"algorithm.overlong": True, "rollout.generate": f"turns_{turns}.generate", "python_path": [str(tmp_path)]}
+    ).start()
+    assert caplog.text.count("has 6 tokens from the model over all its turns") == warnings

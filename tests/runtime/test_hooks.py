@@ -52,7 +52,7 @@ def test_a_reward_function_may_be_plain_or_async_and_return_any_number(sampled, 
         assert {s.reward for s in sampled(reward=score)} == {float(value)}
 
 
-@pytest.mark.parametrize("value", [None, "1", float("nan"), float("inf"), {"score": 1}, [1]])
+@pytest.mark.parametrize("value", [None, "1", float("nan"), float("inf"), {"score": "1"}, [1]])
 def test_a_reward_that_is_no_number_fails_with_the_function_and_the_row(sampled, value):
     with pytest.raises(JobError, match=r"reward function score gave .*rows\.jsonl, row 3; it must be a finite"):
         sampled(reward=lambda args, sample: value if sample.label == 3 else 0)
@@ -281,7 +281,7 @@ def test_built_in_hooks_do_not_write_a_report_for_each_sample(sampled, reports):
 def test_flat_steps_in_a_row_warn_with_a_cause_and_a_sample(model, tmp_path, caplog, changes, reply, cause):
     job = job_on(model, tmp_path, changes, ROWS)
     groups, watch = roll_out(job, lambda _: reply), FlatGroupsWatch(job)
-    flat = rollout_metrics(scored(groups), 0)
+    flat = rollout_metrics(job, scored(groups), 0)
     for metrics in (flat, flat, {"flat_groups": 0.75}, flat, flat):
         watch.record(metrics, groups)
     assert not caplog.text
@@ -301,8 +301,3 @@ def test_a_job_at_its_best_reward_is_told_so_and_not_at_each_new_streak(model, t
             watch.record(flat, best)
     assert [message.partition(",")[0] for message in caplog.messages] == ["for 3 steps", "for 12 steps"]
     assert all("highest reward so far" in message for message in caplog.messages)
-
-
-def test_a_reward_that_is_a_map_is_told_to_choose_a_key(sampled):
-    with pytest.raises(JobError, match="must be a finite number, so return the one key's number"):
-        sampled(reward=lambda args, sample: {"score": 0.25})

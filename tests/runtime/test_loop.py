@@ -70,11 +70,11 @@ def test_weights_change_during_a_slow_request_only_above_one_step_of_overlap(job
     assert run.model[2][:2] == [[4, versions]] * 2
 
 
-def test_a_large_step_keeps_little_text_and_still_saves_its_first_samples(job):
+def test_a_large_steps_text_comes_through_a_checkpoint(job):
     run = job({"rollout.prompts_per_step": 40, "train.steps": 2, "train.overlap": True, "checkpoint.every": 1})
     run.start(stopping_at("train", 1))
     groups = load_lookahead(run.output.checkpoint(1), version=0)
-    assert [bool(group[0][0].sample.response) for group in groups] == [True] * 32 + [False] * 8
+    assert [group[0][0].sample.response for group in groups] == ["777"] * 40
     run.start()
     saved = [json.loads(line) for line in (run.output.samples / "step-2.jsonl").read_text().splitlines()]
     assert [(row["prompt"], row["response"]) for row in saved] == [(f"u:{n}+1=\na:", "777") for n in (0, 0, 1, 1)]

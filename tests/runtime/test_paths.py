@@ -46,5 +46,5 @@ def test_inputs_load_after_a_hook_has_moved_as_it_was_imported(tmp_path):
     make_tokenizer().save_pretrained(tmp_path / "model")
     write_rows(tmp_path / "rows.jsonl", ROWS)
     inputs = Inputs.load(make_job(RELATIVE | {"reward": {"function": "moving.score"}}))
-    assert (len(inputs.source.data), len(inputs.eval_sets["a.b"][0])) == (2 * len(ROWS), len(ROWS))
+    assert (inputs.source.num_rows, len(inputs.eval_sets["a.b"])) == (2 * len(ROWS), len(ROWS))
     assert os.getcwd() == str(tmp_path / "hooks")  # the hook keeps the folder that it chose

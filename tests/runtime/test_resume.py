@@ -63,7 +63,7 @@ class History:
                 folder = store.begin(self.output.checkpoint(step))
                 (folder / "shard").write_bytes(bytes(1000))
                 manifest.seal(folder)
-                store.commit_checkpoint(self.output, folder, step, self.job.checkpoint.keep)
+                store.commit_checkpoint(self.output, folder, step, self.job.checkpoint)
         if is_finished:
             store.commit_model(self.output, store.begin(self.output.model), manifest)
             records.update_status(self.output.root, state="succeeded")

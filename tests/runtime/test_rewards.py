@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from vime.runtime.rewards import built_in_scorer, pool, reward_hook, scorers
+from vime.runtime.rewards import pool, scorers
+from vime.runtime.rewards.build import Scorers
 from vime.runtime.sample import Sample
 from vime.runtime.system.processes import descendants, is_alive
 
@@ -177,7 +178,7 @@ def closed_pool():
 
 
 def score(reward, response, label):
-    return asyncio.run(reward_hook(reward)("row 1", None, Sample(response=response, label=label)))
+    return asyncio.run(Scorers(None).of(reward).score("row 1", None, Sample(response=response, label=label))).reward
 
 
 @pytest.mark.parametrize(("response", "label", "expected"), MATH)
@@ -211,7 +212,7 @@ def test_each_reward_reads_its_own_format(reward, response, label, expected):
     ],
 )
 def test_a_label_that_could_never_score_is_named(reward, label, problem):
-    assert problem in built_in_scorer(reward).label_problem(label)
+    assert problem in scorers.SCORERS[reward].label_problem(label)
 
 
 @pytest.mark.parametrize("reward", ["gsm8k", "last_number"])
@@ -220,12 +221,12 @@ def test_a_label_that_could_never_score_is_named(reward, label, problem):
     ["1/2", "2^{10}", "2²", r"\sqrt{2}", r"2\pi", "3t", "5!", "5 million", "3:15", "1011_2", "x<8", "(1,2)", "1,5"],
 )
 def test_a_label_is_never_read_by_some_of_its_digits(reward, label):
-    assert "is not a plain number" in built_in_scorer(reward).label_problem(label)
+    assert "is not a plain number" in scorers.SCORERS[reward].label_problem(label)
 
 
 @pytest.mark.parametrize("reward", ["math", "deepscaler", "dapo", "gsm8k"])
 def test_a_reward_knows_whether_a_prompt_asks_for_its_format(reward):
-    scorer = built_in_scorer(reward)
+    scorer = scorers.SCORERS[reward]
     assert not scorer.is_asked_for("What is 1 + 1?")
     assert scorer.is_asked_for("What is 1 + 1?" + scorer.suffix)
 

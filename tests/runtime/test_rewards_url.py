@@ -7,10 +7,11 @@ import pytest
 from aiohttp import web
 
 from tests.support.ranks import free_port
-from vime.runtime.rewards import reward_hook, service
+from vime.runtime.rewards import service
+from vime.runtime.rewards.build import Scorers
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
-from vime.spec.models.inputs import CustomReward
+from vime.spec.models.rewards import CustomReward
 
 PLAIN_URL = "http://127.0.0.1:{port}/score"
 PRIVATE_URL = "http://me:hunter%402@127.0.0.1:{port}/hunter3/score?token=hunter4"
@@ -39,11 +40,11 @@ def scores(handler, responses=("2",), url=PRIVATE_URL, port=None, token=None):
     port = port or free_port()
 
     async def run():
-        hook = reward_hook(CustomReward(url=url.format(port=port), token=token))
+        hook = Scorers(None).of(CustomReward(url=url.format(port=port), token=token))
         async with serving(handler, port):
             try:
                 samples = [Sample(prompt="1+1=", response=response, label=2) for response in responses]
-                return [hook.checked_reward("row 7", await hook("row 7", None, s)) for s in samples]
+                return [(await hook.score("row 7", None, s)).reward for s in samples]
             finally:
                 await hook.close()
 

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,12 +12,13 @@ from transformers import AutoModelForCausalLM
 from tests.support.engines import running_engines
 from tests.support.models import make_model, make_tokenizer
 from tests.support.rollouts import ROWS, job_on, roll_out, samples_of, write_rows
+from vime.runtime.driver.archive import Archive
 from vime.runtime.driver.evaluator import Evaluator
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.driver.step import Step
 from vime.runtime.engines.pool import EnginePool
+from vime.runtime.output.metrics import evaluated_sets
 from vime.runtime.rollout.buffer import Buffer
-from vime.runtime.rollout.episodes import EpisodeRunner
 from vime.runtime.rollout.scheduler import Scheduler
 from vime.spec.job_file import JobFile
 
@@ -122,13 +124,14 @@ def test_each_evaluation_set_has_its_own_columns_and_reward(model, engines, tmp_
             "reward": {"function": "eval_hooks.score"},
         },
     }
-    job = job_on(model, tmp_path, {"eval": {"data": sets, "max_response_tokens": 1, "samples_per_prompt": 2}})
+    evaluation = {"data": sets, "max_response_tokens": 1, "samples_per_prompt": 2}
+    job = job_on(model, tmp_path, {"eval": evaluation, "save_rollouts": False})
 
     async def evaluate():
         async with EnginePool(engines) as pool, aclosing(Inputs.load(job)) as inputs:
-            episodes = EpisodeRunner(job, inputs.tokenizer, pool, inputs.generate)
-            scheduler = Scheduler(episodes, inputs.reward, inputs.source, Buffer(job, 0), 0)
-            await Evaluator(job.eval, inputs, scheduler).evaluate(step := Step(0, 1))
-            return {name: value for name, value in step.metrics.items() if name != "eval_seconds"}
+            scheduler = Scheduler(inputs.episodes_on(pool), inputs.source, Buffer(job, 0), 0)
+            archive = Archive(job, SimpleNamespace(output=None))
+            await Evaluator(inputs, scheduler, archive).evaluate(step := Step(0, 1))
+            return {name: step.metrics[f"eval/{name}"] for name in evaluated_sets(step.metrics)}
 
-    assert asyncio.run(evaluate()) == {"eval/plain": 0, "eval/own": 1.5}
+    assert asyncio.run(evaluate()) == {"plain": 0, "own": 1.5}

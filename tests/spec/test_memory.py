@@ -132,4 +132,4 @@ def test_a_checkpoints_size_is_that_of_a_real_ones_tensors(backend):
     shape = Architecture.model_validate(json.loads((jobs / "model/config.json").read_text()))
     entries = FileSystemReader(jobs / f"runs/{backend}/checkpoints/step-2/trainer").read_metadata().state_dict_metadata
     written = sum(e.size.numel() * e.properties.dtype.itemsize for e in entries.values() if hasattr(e, "size"))
-    assert memory.checkpoint_bytes(job, shape) == pytest.approx(written, rel=0.01)
+    assert memory.checkpoint_bytes(job, memory.count_parameters(shape).total) == pytest.approx(written, rel=0.01)

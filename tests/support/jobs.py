@@ -168,10 +168,12 @@ class Workspace:
 
 
 def assert_same_learning(metrics, expected):
-    """Times and memory aside."""
+    """Times, speed and memory aside."""
 
     def learnt(lines):
-        return [{k: v for k, v in line.items() if not k.endswith(("_seconds", "_bytes"))} for line in lines]
+        return [
+            {k: v for k, v in line.items() if not k.endswith(("_seconds", "_per_second", "_bytes"))} for line in lines
+        ]
 
     assert [line["step"] for line in metrics] == [line["step"] for line in expected]
     for line, expected_line in zip(learnt(metrics), learnt(expected), strict=True):

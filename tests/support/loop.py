@@ -5,9 +5,9 @@ A model's weights are the list of the steps that it was trained on, and each tok
 
 import asyncio
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from benchmarks.in_process import LOG_PROB, StandInTrainer, VirtualTimeLoop, run_in_process
+from benchmarks.in_process import LOG_PROB, StandInTrainer, VirtualTimeLoop, run_in_process, with_reward
 from tests.support.rollouts import job_on
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.engines.pool import Completion, EnginePool
@@ -28,6 +28,7 @@ KEYS = {
     "train.steps": 6,
     "algorithm.entropy_coef": 0.1,  # so that every sample reaches the trainer
     "checkpoint": {"every": 2},
+    "save_rollouts": False,  # its thread has a real clock
 }
 
 
@@ -115,6 +116,7 @@ def row_of(tokenizer, prompt):
 
 class LoopJob:
     def __init__(self, model, folder, changes=None, reward=lambda sample: sample.index % 2):
+        """With no `reward`, the spec's own is used."""
         self.reward = reward
         self.compiled = JobFile.of(job_on(model, folder, KEYS | (changes or {}), ROWS))
         self.output, self.inputs = Output.of(self.compiled.job), Inputs.load(self.compiled.job)
@@ -122,14 +124,15 @@ class LoopJob:
     def start(self, on=None, flags=(), capacity=256):
         """Returns the verdict. Afterwards, `cluster` has the events."""
         self.cluster = cluster = Cluster(on)
+        if not self.compiled.job.trains:  # engines start with the model's weights, and unpaused
+            cluster.engine_version = 0
+            cluster.is_generating.set()
 
         async def score(args, sample):
             await cluster.happen("score", sample.label, [token - FIRST_TOKEN for token in sample.tokens[-3:]])
             return self.reward(sample)
 
-        reward = Hook("the reward", score)
-        sets = {name: (data, reward) for name, (data, _) in self.inputs.eval_sets.items()}
-        inputs = replace(self.inputs, reward=reward, eval_sets=sets)
+        inputs = with_reward(self.inputs, Hook("the reward", score)) if self.reward else self.inputs
         trainer, engines = Trainer(cluster, inputs.tokenizer), Engines(cluster, inputs.tokenizer, capacity)
 
         async def run():
@@ -181,7 +184,9 @@ def faulty(rng, after_events, is_stop):
 
 
 def learnt(run):
-    return run.model, [{k: v for k, v in line.items() if not k.endswith("_seconds")} for line in run.metrics]
+    return run.model, [
+        {k: v for k, v in line.items() if not k.endswith(("_seconds", "_per_second"))} for line in run.metrics
+    ]
 
 
 def rows_by_step(weights):

@@ -3,11 +3,12 @@
 import asyncio
 import json
 from contextlib import aclosing
+from dataclasses import replace
 
+from benchmarks.in_process import with_reward
 from tests.support.specs import make_job
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.engines.pool import Completion, EnginePool
-from vime.runtime.rollout.episodes import EpisodeRunner
 from vime.runtime.rollout.session import Task
 from vime.runtime.system.hooks import Hook
 from vime.runtime.transports.endpoint import Endpoint
@@ -48,11 +49,11 @@ async def sample_groups(job, engines, generate=None, reward=None, name="step 1",
     if callable(engines):
         engines = ScriptedEngines(inputs.tokenizer, engines)
     pool = engines if isinstance(engines, EnginePool) else EnginePool(engines)
-    generate = Hook("the generate function hook", generate) if generate else inputs.generate
-    reward = Hook("the reward function score", reward) if reward else inputs.reward
-    task = Task(name, job.eval if is_evaluation else job.rollout, reward)
-    runner, size = EpisodeRunner(job, inputs.tokenizer, pool, generate), task.settings.samples_per_prompt
-    prompts = [prompt for prompt in inputs.source.data for _ in range(size)]
+    inputs = replace(inputs, generate=Hook("the generate function hook", generate)) if generate else inputs
+    inputs = with_reward(inputs, Hook("the reward function score", reward)) if reward else inputs
+    task = Task(name, next(iter(job.eval.sets.values())) if is_evaluation else job.rollout)
+    runner, size = inputs.episodes_on(pool), task.settings.samples_per_prompt
+    prompts = [prompt for data in inputs.source.datasets for prompt in data for _ in range(size)]
     async with pool, aclosing(inputs):
         results = await asyncio.gather(*(runner.run(task, prompt, index) for index, prompt in enumerate(prompts)))
     runner.progress.report()

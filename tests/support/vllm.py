@@ -79,7 +79,7 @@ class Servers:
 
     def update(self, weights, checked=True):
         async def action(pool):
-            async with pool.updating():
+            async with pool.updating(1):
                 self.send(weights, checked)
 
         self.run(action)

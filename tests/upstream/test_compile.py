@@ -108,13 +108,15 @@ def jobs():
     """Seeded jobs that pass lint, until every value of CHOICES has been in one."""
     found, generator = [], random.Random(8)
     unseen = {(key, at) for key, values in CHOICES.items() for at in range(len(values))}
-    while unseen or len(found) < 40:
+    for _ in range(2000):
         chosen = {key: generator.randrange(len(values)) for key, values in CHOICES.items() if generator.random() < 0.3}
         report = report_for({key: CHOICES[key][at] for key, at in chosen.items()}, SMALL)
         if not report.has_errors and (len(found) < 40 or unseen & set(chosen.items())):
             found.append(report.specs[0].job)
             unseen -= set(chosen.items())
-    return found
+        if not unseen and len(found) >= 40:
+            return found
+    raise AssertionError(f"no job passes with {unseen}")
 
 
 def flags_of(job):
@@ -155,6 +157,9 @@ def test_the_scripts_alone_give_the_spec_s_training_settings_back(jobs, tmp_path
         back = load(folder / "back.yaml").job
         # The optional flags come back in upstream.args, and a preset's name adds nothing to its values.
         skipped = ("algorithm.name", *optional_flags(job), *["eval.top_k"] * bool(job.rollout.top_k))
+        skipped += (
+            tuple(f"eval.data.{name}.top_k" for name in job.eval.sets) if job.eval and "eval.top_k" in skipped else ()
+        )
         assert settings_without(back, skipped) == settings_without(job, skipped)
         assert (back.name, back.upstream.path, trackers(back)) == (job.name, job.upstream.path, trackers(job))
         assert added_flags(back) == added_flags(job)
@@ -205,6 +210,14 @@ def test_every_key_is_honoured_or_refused():
 # fmt: off
 REFUSED = [
     (CPU, {}, "upstream-setting cluster.hardware"),
+    (DENSE, {"data.path": None, "data.sources": {"a": "/a.jsonl"}}, "upstream-setting data.sources"),
+    (DENSE, {"data.path": "/a.csv"}, "upstream-data data.path"),
+    (DENSE, {"save_rollouts": True}, "upstream-setting save_rollouts"),
+    (DENSE, {"checkpoint.best": "reward"}, "upstream-setting checkpoint.best"),
+    (DENSE, {"train.steps": 0, "eval.data.a": "/a.jsonl"}, "upstream-setting train.steps"),
+    (DENSE, {"reward": {"sum": {"a": "math"}}}, "upstream-setting reward.sum"),
+    (DENSE, {"reward": {"url": "http://a.example", "on_error": 0}}, "upstream-setting reward.on_error"),
+    (DENSE, {"eval.data.a": {"path": "/a.jsonl", "temperature": 0}}, "upstream-data eval.data.a.temperature"),
     (DENSE, {"train.backend": "fsdp", "train.parallel": {}}, "upstream-setting train.backend"),
     (DENSE, {"reward": "last_number"}, "upstream-setting reward"),
     (DENSE, {"model.dtype": "float32"}, "upstream-setting model.dtype"),

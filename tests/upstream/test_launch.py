@@ -238,3 +238,8 @@ def test_a_missing_input_is_refused_before_ray_starts(job, missing, key):
     (job.folder / missing).unlink()
     with pytest.raises(JobError, match=key):
         job.prepare()
+
+
+def test_going_back_to_a_step_is_refused(job):
+    with pytest.raises(JobError, match="resumes only from its newest checkpoint; leave out --from-step"):
+        job.prepare("--from-step=2")

@@ -30,6 +30,7 @@ COMMANDS = {
     "score": "try a spec's reward on files of responses, without the model",
     "doctor": "check a node's software, devices and files before a launch",
     "report": "write one HTML page of a run, or of several side by side",
+    "export": "turn a checkpoint into a Hugging Face model, on a CPU",
     "status": "show a run's state and progress",
     "supervisor": "used by the generated scripts: start or stop one node of a compiled job",
 }

@@ -36,13 +36,16 @@ def run(args: argparse.Namespace) -> int:
     if not report.specs or not ((has_plan := can_plan(report.specs[0].job)) or args.suggest):
         raise InputError("there is no plan, because of the errors above")
     spec = report.specs[0]
+    if args.suggest and not spec.job.trains:
+        raise InputError("--suggest lays out a trainer, and with train.steps: 0 there is none; leave it out")
     result: Plan = plan(spec.job) if has_plan else {"name": spec.job.name}
     if args.suggest:
         result["suggestions"] = [_suggestion(found.overrides, plan(found.job)) for found in suggest(spec)]
     if args.format == "json":
         print(json.dumps(result, indent=2))
     else:
-        blocks = [part(result) for part in (_summary, _devices, _memory, _algorithm, _batch, _ports) if has_plan]
+        training = (_algorithm, _batch) if spec.job.trains else ()
+        blocks = [part(result) for part in (_summary, _devices, _memory, _data, *training, _ports) if has_plan]
         blocks += [_suggestions(result, spec)] if args.suggest else []
         print("\n\n".join("\n".join(block) for block in blocks))
     return int(report.has_errors)
@@ -63,7 +66,8 @@ def _roles(result: Plan) -> Iterator[str]:
         split += f"; layers {'+'.join(map(str, trainer['stage_layers']))}"
     if trainer["fused_kernels"]:
         split += "; fused kernels"
-    yield f"trainer  {trainer['backend']} on {counted(trainer['devices'], 'device')}: {split}"
+    role = f"{trainer['backend']} on {counted(trainer['devices'], 'device')}: {split}"
+    yield f"trainer  {role if trainer['devices'] else 'none, since train.steps is 0'}"
     cached = engines["cached_sequences"]
     cache = "" if cached is None else f", each with a cache for {counted(cached, 'full context')}"
     width = counted(engines["devices_per_engine"], "device")
@@ -92,7 +96,7 @@ def _devices(result: Plan) -> Iterator[str]:
         heading = ids
         ranks = [_role("T", device["trainer_rank"]) for device in node["devices"]]
         engines = [_role("E", device["engine"]) for device in node["devices"]]
-        if result["placement"] == "colocated":
+        if result["placement"] == "colocated" and result["trainer"]["devices"]:
             rows += [(label, ranks), ("", engines)]
         else:
             rows.append((label, [max(pair) for pair in zip(ranks, engines, strict=True)]))
@@ -117,6 +121,13 @@ def _memory(result: Plan) -> Iterator[str]:
         else:
             yield f"  {phase['phase']:9}{total / GIB:,.1f}"
         yield " " * 11 + ", ".join(f"{part} {size / GIB:,.1f}" for part, size in phase["parts"].items())
+
+
+def _data(result: Plan) -> Iterator[str]:
+    yield "Data and rewards"
+    for rows in result["data"]:
+        share = f"{rows['share']:.0%} of the prompts, " if rows["share"] else ""
+        yield f"  {rows['key']}: {share}{counted(rows['samples_per_prompt'], 'sample')} a prompt; {rows['reward']}"
 
 
 def _algorithm(result: Plan) -> Iterator[str]:

@@ -90,6 +90,8 @@ def _read_job(path: str, overrides: list[str]) -> Job:
 
 def _rehearse(job: Job, folder: Path, args: argparse.Namespace) -> str:
     if args.on_device:
+        if not job.trains:
+            raise InputError("--on-device checks training, and this job has 0 steps; add --set train.steps=1")
         return rehearse_on_device(job, folder, args.output or Path(), args.only or PARTS, args.call_reward_url, _say)
     hide_torch_npu(folder)
     from vime.rehearsal.rehearse import rehearse

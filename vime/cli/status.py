@@ -5,7 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 
-from vime.runtime.output.metrics import is_number
+from vime.runtime.output.metrics import evaluated_sets, is_number
 from vime.runtime.output.status import Status
 
 RECENT_STEPS = 5
@@ -17,9 +17,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     status = Status.read(args.output)
-    rows = [("state", status.state), ("step", f"{status.step} of {status.num_steps or '?'}")]
+    rows = [
+        ("state", status.state),
+        ("step", f"{status.step} of {'?' if status.num_steps is None else status.num_steps}"),
+    ]
     if rewards := _recent(status, "reward"):
         rows.append(("reward", f"{fmean(rewards):z.3f}, over the last {len(rewards)} steps"))
+    if last := next((line for line in reversed(status.metrics) if evaluated_sets(line)), None):
+        scores = {name: last[f"eval/{name}"] for name in evaluated_sets(last)}
+        listed = ", ".join(f"{name} {score:z.3f}" for name, score in scores.items() if is_number(score))
+        rows.append(("evaluation", f"{listed}, at step {last['step']}"))
     if status.state == "running" and status.num_steps and (times := _recent(status, "step_seconds")):
         seconds = fmean(times) * (status.num_steps - status.step)
         rows.append(("time left", f"about {timedelta(seconds=round(seconds))}"))

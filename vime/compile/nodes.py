@@ -12,7 +12,7 @@ from vime.spec.models import Job
 from vime.spec.models.inputs import is_folder
 from vime.spec.planning import environment
 from vime.spec.planning.layout import NodeLayout, node_resource
-from vime.spec.planning.paths import ModelNeed, data_files, imports_policy_loss, models_by_node
+from vime.spec.planning.paths import ModelNeed, data_paths, imports_policy_loss, models_by_node, path_to_mount
 
 # Inside the container.
 HUB_CACHE = "/opt/vime-hub"
@@ -120,7 +120,7 @@ def docker_context(compiled: JobFile, node: NodeLayout, models: list[ModelNeed])
 
 
 def _driver_inputs(job: Job) -> list[str]:
-    files = [without_row_slice(path) for _, path in data_files(job)]
+    files = [(without_row_slice if job.runtime == "upstream" else path_to_mount)(path) for _, path in data_paths(job)]
     return [*files, *job.python_path, *filter(None, [job.model.chat_template])]
 
 

@@ -143,7 +143,7 @@ def _data(job: Job) -> Flags:
     data, reward = job.data, job.reward
     url, function = getattr(reward, "url", None), getattr(reward, "function", None)
     return {
-        "--prompt-data": as_tuple(data.path)[0],
+        "--prompt-data": as_tuple(job.sources["data"].path)[0],
         "--input-key": data.prompt_key,
         "--label-key": data.label_key,
         "--apply-chat-template": data.chat_template is not False,

@@ -133,10 +133,11 @@ def add_secret(draft: Draft, name: str) -> None:
 def _import_python_path(draft: Draft, search_path: str) -> None:
     inherited = search_path.replace(placeholder("$PYTHONPATH"), "")
     entries = re.findall(r"(?:<FILL IN: |[^:])+", inherited)
+    known = draft.settings.get("python_path", [])
     if folders := [folder for folder in entries if not _FRAMEWORK_FOLDERS.search(folder)]:
-        draft.set("python_path", folders)
+        draft.set("python_path", list(dict.fromkeys([*known, *folders])))
         draft.account("PYTHONPATH", "mapped", "python_path")
-    elif draft.settings.get("runtime") != "upstream":
+    elif not known and draft.settings.get("runtime") != "upstream":
         draft.set("python_path", [placeholder("the folder that holds the functions' modules")])
     if draft.settings.get("runtime") != "upstream":
         draft.notes.append("Functions keep their signatures, but their imports may need porting: see docs/hooks.md.")

@@ -49,7 +49,7 @@ def move_to_cpu(mini: Miniature) -> None:
 def _choose_precision(mini: Miniature) -> None:
     """Chooses float32, which reveals the smallest weight sync fault, unless Megatron offloads its optimizer."""
     job = mini.job
-    needs_bfloat16 = job.train.backend == "megatron" and job.train.offload.optimizer
+    needs_bfloat16 = job.trains and job.train.backend == "megatron" and job.train.offload.optimizer
     mini.changes["model.dtype"] = dtype = "bfloat16" if needs_bfloat16 else "float32"
     if needs_bfloat16:
         mini.table.exercised["precision"] = (
@@ -98,7 +98,7 @@ def hide_torch_npu(folder: Path) -> None:
 
 def replace_missing_backends(mini: Miniature) -> None:
     """Replaces unusable backends, and keeps the number of replicas and engines. Call it before shrinking."""
-    if mini.job.train.backend == "megatron" and (why := _why_no_megatron()):
+    if mini.job.trains and mini.job.train.backend == "megatron" and (why := _why_no_megatron()):
         _use_fsdp(mini, why)
     if mini.job.rollout.backend == "vllm" and (why := _why_no_vllm()):
         _use_transformers(mini, why)

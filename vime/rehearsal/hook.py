@@ -41,6 +41,7 @@ class Record(BaseModel):
 
     is_evaluation: bool
     rewards: list[float]
+    reward_errors: list[str] = []
     roles: list[str] = []  # of a team's samples, as multi_agent marks them
     tokens: list[int]
     log_probs: list[float]
@@ -112,6 +113,7 @@ async def generate(args: HookArgs, sample: Sample, sampling_params: dict[str, An
     record = Record(
         is_evaluation=evaluation,
         rewards=rewards,
+        reward_errors=[each.reward_error for each in episode if each.reward_error],
         roles=[str(each.metadata["role"]) for each in episode if "role" in (each.metadata or ())],
         tokens=probe.tokens,
         log_probs=probe.rollout_log_probs or [],

@@ -13,7 +13,6 @@ from vime.runtime.driver.inputs import Inputs
 from vime.runtime.engines.pool import Completion, EnginePool
 from vime.runtime.engines.vllm_plugin.serve import parse
 from vime.runtime.output.tracking import require_trackers
-from vime.runtime.rollout.episodes import EpisodeRunner
 from vime.runtime.rollout.session import Task
 from vime.runtime.system.verdict import reporting_errors
 from vime.runtime.transports.endpoint import Endpoint
@@ -36,11 +35,14 @@ class _RandomEngine(EnginePool):
 
 async def try_inputs(job: Job) -> None:
     inputs = Inputs.load(job)
-    episodes = EpisodeRunner(job, inputs.tokenizer, _RandomEngine(len(inputs.tokenizer)), inputs.generate)
+    episodes = inputs.episodes_on(_RandomEngine(len(inputs.tokenizer)))
     rows = range(job.rollout.prompts_per_step)
-    tasks = [(Task("step 1", job.rollout, inputs.reward), [inputs.source.draw() for _ in rows])]
-    for name, (data, reward) in inputs.eval_sets.items():
-        tasks.append((Task(name, job.eval or job.rollout, reward), [data[row] for row in rows[: len(data)]]))
+    tasks = [(Task("step 1", job.rollout), [inputs.source.draw() for _ in rows if job.trains])]
+    # A source with a small weight may have no row in the miniature's few steps.
+    tasks += [(Task("step 1", job.rollout), [data[0]]) for data in inputs.source.datasets if job.data.sources]
+    for name, settings in job.eval.sets.items() if job.eval else ():
+        data = inputs.eval_sets[name]
+        tasks.append((Task(name, settings), [data[row] for row in rows[: len(data)]]))
     async with aclosing(inputs):
         for task, prompts in tasks:
             repeated = [prompt for prompt in prompts for _ in range(task.settings.samples_per_prompt)]

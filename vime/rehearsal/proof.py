@@ -17,7 +17,7 @@ from vime.runtime.output.metrics import read_metrics
 from vime.runtime.output.paths import Output
 from vime.runtime.system.errors import JobError
 from vime.spec.models import Job
-from vime.spec.models.inputs import CustomReward
+from vime.spec.models.rewards import nested_rewards
 from vime.spec.planning.layout import num_replicas
 
 # The mean difference of log-probabilities that rounding explains.
@@ -51,7 +51,7 @@ class Proof:
     def of_weight_sync(self, records: list[Record]) -> str:
         """Checks weight sync with the last evaluation, which ran after the last update."""
         last = list(takewhile(lambda record: record.is_evaluation, reversed(records)))
-        gap, moved = self._gaps(last)
+        gap, moved = self.gaps(last)
         if not moved > _MARGIN * self.tolerance:
             raise JobError(
                 f"weight sync is not proved: training changed the log-probabilities by only {moved:.1e}, "
@@ -69,7 +69,7 @@ class Proof:
 
     def of_resume(self, records: list[Record]) -> str:
         """Checks the resume. New engines load the starting weights, so trained ones must be the checkpoint's."""
-        gap, _ = self._gaps([record for record in records if not record.is_evaluation])
+        gap, _ = self.gaps([record for record in records if not record.is_evaluation])
         if not gap < self.tolerance:
             raise JobError(
                 f"the resume did not restore the weights: the log-probabilities after it are {gap:.1e} from "
@@ -94,7 +94,7 @@ class Proof:
             return f"{listed}: more than rounding, as happens when {cause}"
         raise JobError(f"the trainer and the engines disagree: logprob_gap is {listed}")
 
-    def _gaps(self, records: list[Record]) -> tuple[float, float]:
+    def gaps(self, records: list[Record]) -> tuple[float, float]:
         """The mean log-probability distance from the trained weights: of the engines, and of the starting weights."""
         engines = np.concatenate([record.log_probs for record in records])
         trained, start = (
@@ -108,6 +108,15 @@ def _log_probs(model: Any, record: Record) -> Any:
     tokens, length = torch.tensor(record.tokens), len(record.log_probs)
     logits = model(tokens[None, :-1], logits_to_keep=length).logits[0]
     return logits.log_softmax(-1).gather(1, tokens[-length:, None])[:, 0].numpy()
+
+
+def proof_of_evaluation(job: Job, records: list[Record]) -> str:
+    """Checks that the engines of a job without a trainer have the weights of `model.path`."""
+    model = load_model(Path(job.model.path), "float32", job.model.config_overrides)
+    gap, _ = Proof(job, model, model).gaps(records)
+    if not gap < TOLERANCES[job.model.dtype]:
+        raise JobError(f"the engines' log-probabilities are {gap:.1e} from those of the model's weights")
+    return f"{job.rollout.backend} without a trainer; its log-probabilities are {gap:.1e} from the weights'"
 
 
 def features(job: Job) -> TextByTopic:
@@ -148,12 +157,15 @@ def _algorithm_features(job: Job) -> dict[str, Any]:
 
 
 def what_hooks_did(job: Job, settings: Settings, records: list[Record]) -> TextByTopic:
-    calls = [record for record in records if not record.is_evaluation]
+    calls = [record for record in records if record.is_evaluation != job.trains]
     rewards = [reward for call in calls for reward in call.rewards]
-    name = (job.reward.function or "the URL") if isinstance(job.reward, CustomReward) else job.reward
+    used = (each for rows in (job.sources or job.all_rows).values() for _, each in nested_rewards("", rows.reward))
+    names = dict.fromkeys(each if isinstance(each, str) else each.function or (each.url and "the URL") for each in used)
     rows = {}
-    if rewards and name != STAND_IN_REWARD:
-        rows["reward"] = f"{name}: {len(rewards)} samples, rewarded from {min(rewards):g} to {max(rewards):g}"
+    if rewards and (listed := ", ".join(name for name in names if name and name != STAND_IN_REWARD)):
+        rows["reward"] = f"{listed}: {len(rewards)} samples, rewarded from {min(rewards):g} to {max(rewards):g}"
+    if errors := [error for call in calls for error in call.reward_errors]:
+        rows["on_error"] = f"{len(errors)} samples failed. First, {errors[0]}"
     if settings.generate:
         roles = Counter(role for call in calls for role in call.roles)
         by_role = "".join(f", {count} as {role}" for role, count in roles.items())

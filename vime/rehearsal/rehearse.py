@@ -7,7 +7,7 @@ from vime.rehearsal.cpu import replace_missing_backends
 from vime.rehearsal.hook import SETTINGS_VARIABLE, Settings
 from vime.rehearsal.launch import Launch, Say
 from vime.rehearsal.miniature import Miniature, Table
-from vime.rehearsal.proof import Proof, features, take_records, what_hooks_did
+from vime.rehearsal.proof import Proof, features, proof_of_evaluation, take_records, what_hooks_did
 from vime.rehearsal.shrink import STEPS, shrink
 from vime.rehearsal.stand_ins import keep_to_this_machine
 from vime.rehearsal.tiny_model import use_tiny_model
@@ -33,7 +33,7 @@ def compile_launches(mini: Miniature, port_base: int) -> tuple[Launch, Launch]:
     both = {"cluster.ports.base": port_base, "cluster.dashboard": False, "lint.ignore": ["token-budget"]}
     return (
         Launch.compile(mini.spec(both), mini.folder / "start"),
-        Launch.compile(mini.spec(both | {"train.steps": STEPS + 1}), mini.folder / "resume"),
+        Launch.compile(mini.spec(both | {"train.steps": (STEPS + 1) * mini.job.trains}), mini.folder / "resume"),
     )
 
 
@@ -57,6 +57,13 @@ def _perform(mini: Miniature, settings: Settings, start: Launch, resume: Launch,
     say("trying the data, the hooks and the engine's arguments")
     start.preflight()
     take_records(settings.records)
+
+    if not start.job.trains:
+        say("launching, to evaluate")
+        start.run(say)
+        proved = {"evaluation": proof_of_evaluation(start.job, records := take_records(settings.records))}
+        mini.table.exercised = what_hooks_did(start.job, settings, records) | mini.table.exercised | proved
+        return
 
     say(f"launching for {STEPS} steps, an evaluation and a save")
     start.run(say)

@@ -4,6 +4,7 @@ from typing import Any
 
 from vime.rehearsal.miniature import Miniature
 from vime.spec.models import Job
+from vime.spec.models.inputs import Eval, EvalSet
 from vime.spec.planning.layout import Layout, samples_per_step
 
 STEPS = 2  # and one more after the resume
@@ -45,12 +46,13 @@ def _shrink_layout(mini: Miniature) -> None:
         "train.devices": ranks,
         "rollout.devices": workers,
         "rollout.devices_per_engine": width,
-        "cluster": {"devices_per_node": ranks if job.is_colocated else ranks + workers},
+        "cluster": {"devices_per_node": ranks if job.is_colocated else ranks * job.trains + workers},
     }
 
     real = {name: getattr(parallel, name) for name in DEGREES} | {"data": layout.data_parallel}
     small = degrees | {"data": ranks // replica}
-    _note(mini, "trainer", {"ranks": (job.train.devices, ranks)} | {name: (real[name], small[name]) for name in real})
+    counts = {"ranks": (job.train.devices, ranks)} | {name: (real[name], small[name]) for name in real}
+    _note(mini, "trainer", counts if job.trains else {})
     engines = {
         "engines": (len(layout.engines), workers // width),
         "devices in each": (job.rollout.devices_per_engine, width),
@@ -89,7 +91,7 @@ def _shrink_batches(mini: Miniature) -> None:
         "overlap": (int(job.train.overlap), overlap),
         "response tokens": (rollout.max_response_tokens, response),
     }
-    _note(mini, "a step", counts)
+    _note(mini, "a step", counts if job.trains else {})
 
 
 def _shrink_length(mini: Miniature) -> None:
@@ -99,20 +101,26 @@ def _shrink_length(mini: Miniature) -> None:
         "train.epochs": None,
         "train.optimizer.lr": LEARNING_RATE,
         "train.optimizer.warmup_steps": min(job.train.optimizer.warmup_steps, 1),
-        "checkpoint": {"every": STEPS},
+        "checkpoint": {"every": STEPS},  # without `best`, whose pass@k the miniature may lack
         "stall_timeout": min(job.stall_timeout, _STALL_SECONDS),
         "restarts": 0,  # a rehearsal must report a crash
     }
     if job.eval:
-        changes |= {
-            "eval.every": STEPS,
-            "eval.samples_per_prompt": min(job.eval.samples_per_prompt, 2),
-            "eval.max_response_tokens": min(job.eval.max_response_tokens, RESPONSE_TOKENS),
-        }
+        changes |= {"eval.every": STEPS} | {f"eval.{key}": value for key, value in small_sampling(job.eval).items()}
     mini.changes |= changes
+    if not job.trains:
+        mini.changes["train.steps"] = 0
+        return
     length = f"{job.train.steps} steps" if job.train.steps else f"{job.train.epochs} epochs"
     mini.table.shrunk["length"] = f"{length} -> {STEPS} steps, and one more after the resume"
     mini.table.replaced["learning rate"] = f"{job.train.optimizer.lr:g} -> {LEARNING_RATE:g}, so that the weights move"
+
+
+def small_sampling(settings: Eval | EvalSet) -> dict[str, int]:
+    return {
+        "samples_per_prompt": min(settings.samples_per_prompt, 2),
+        "max_response_tokens": min(settings.max_response_tokens, RESPONSE_TOKENS),
+    }
 
 
 def _note(mini: Miniature, topic: str, counts: dict[str, tuple[int, int]]) -> None:

@@ -1,5 +1,6 @@
 """Chooses a rehearsal's data and hooks: the job's own if this machine has them, or else stand-ins."""
 
+import glob
 import json
 import os
 import re
@@ -10,13 +11,14 @@ from typing import Any
 
 from vime.rehearsal.hook import EVAL_PROMPTS, FILTER_WRAPPER, SETTINGS_VARIABLE, STAND_IN_REWARD, WRAPPER, Settings
 from vime.rehearsal.miniature import Miniature
-from vime.rehearsal.shrink import RESPONSE_TOKENS, STEPS
+from vime.rehearsal.shrink import RESPONSE_TOKENS, STEPS, small_sampling
 from vime.runtime.algorithm.functions import ADVANTAGE, FILTER, POLICY_LOSS
 from vime.runtime.output.tracking import enabled_trackers, is_tracker_installed
 from vime.runtime.system.errors import JobError
 from vime.spec.loading.tree import put
 from vime.spec.models.base import as_tuple
-from vime.spec.models.inputs import CustomReward, Data, EvalSet, Reward
+from vime.spec.models.inputs import Rows
+from vime.spec.models.rewards import CustomReward, Reward, nested_rewards
 
 _ROWS, _PROMPT_TOKENS = 16, 256
 _BUILT_IN_PARTS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -31,45 +33,59 @@ _BUILT_IN_PARTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def use_data(mini: Miniature, calls_urls: bool) -> None:
     job = mini.job
-    mini.changes["data.path"] = _files(mini, "data", job.data)
-    if "data" not in mini.table.exercised:
-        mini.make_room_for_prompts(_PROMPT_TOKENS + len(job.data.prompt_suffix.encode()))
     mini.changes["reward"] = _reward(mini, "reward", job.reward, calls_urls)
+    if job.trains and job.data.path:
+        mini.changes["data.path"] = _files(mini, "data", job.sources["data"])
+    elif job.trains:
+        sources = job.data.mixed.items()
+        mini.changes["data.sources"] = {name: _rows(mini, f"data {name}", each, calls_urls) for name, each in sources}
+    if not all(any(map(_is_here, as_tuple(rows.path))) for rows in (job.sources or job.all_rows).values()):
+        longest_suffix = max(len(rows.prompt_suffix.encode()) for rows in job.all_rows.values())
+        mini.make_room_for_prompts(_PROMPT_TOKENS + longest_suffix)
     if job.eval:
         mini.changes["eval.data"] = {
-            name: entry.model_dump()
-            | {
-                "path": _files(mini, f"eval {name}", entry),
-                "reward": _reward(mini, f"eval {name}'s reward", entry.reward, calls_urls),
-            }
+            name: _rows(mini, f"eval {name}", entry, calls_urls) | small_sampling(entry)
             for name, entry in job.eval.sets.items()
         }
         mini.table.shrunk["evaluation"] = f"every row is read, and {EVAL_PROMPTS} of each set are answered"
     else:
-        sums = {"path": _write_sums(mini, "eval", ".jsonl", job.data), "reward": "last_number"}
+        rows = Rows(
+            path="sums.jsonl", prompt_key=job.data.prompt_key, label_key=job.data.label_key, reward="last_number"
+        )
+        sums = rows.model_dump(exclude_none=True) | {"path": _write_sums(mini, "eval", rows)}
         response = min(job.rollout.max_response_tokens, RESPONSE_TOKENS)
         settings = {"every": STEPS, "at_start": False, "max_response_tokens": response}
         mini.changes["eval"] = settings | {"data": {"sums": sums}}
         mini.table.replaced["evaluation"] = "a set of made-up sums, since the job has none"
 
 
-def _files(mini: Miniature, topic: str, source: Data | EvalSet) -> list[str]:
-    paths = as_tuple(source.path)
-    present = [path for path in paths if os.path.exists(path)]
-    keys = f"{source.prompt_key} and {source.label_key}"
+def _rows(mini: Miniature, topic: str, rows: Rows, calls_urls: bool) -> dict[str, Any]:
+    reward = _reward(mini, "reward" if rows.reward == mini.job.reward else f"{topic}'s reward", rows.reward, calls_urls)
+    return rows.model_dump(exclude_none=True) | {"path": _files(mini, topic, rows), "reward": reward}
+
+
+def _is_here(path: str) -> bool:
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
+
+
+def _files(mini: Miniature, topic: str, rows: Rows) -> list[str]:
+    paths = as_tuple(rows.path)
+    present = list(filter(_is_here, paths))
+    keys = f"{rows.prompt_key} and {rows.label_key}"
     if present:
         mini.table.exercised[topic] = f"every row of {', '.join(present)}, by the columns {keys}"
     if absent := ", ".join(path for path in paths if path not in present):
-        instead = "nothing" if present else f"made-up sums in the same format, in the columns {keys},"
+        instead = "nothing" if present else f"made-up sums, in the columns {keys},"
         mini.table.replaced[topic] = f"{instead} for {absent}, which this machine lacks"
         mini.table.unknown[topic] = "whether the real rows have those columns, and labels that can be scored"
-    return present or [_write_sums(mini, topic, Path(paths[0]).suffix.lower(), source)]
+    return present or [_write_sums(mini, topic, rows)]
 
 
-def _write_sums(mini: Miniature, name: str, suffix: str, source: Data | EvalSet) -> str:
-    rows = [_sum_row(number, source, mini.job.data.chat_template is False) for number in range(_ROWS)]
-    path = mini.folder / f"{name.replace(' ', '-')}{suffix}"
-    if suffix == ".parquet":
+def _write_sums(mini: Miniature, name: str, settings: Rows) -> str:
+    rows = [_sum_row(number, settings, mini.job.data.chat_template is False) for number in range(_ROWS)]
+    is_parquet = as_tuple(settings.path)[0].lower().endswith(".parquet")
+    path = mini.folder / f"{name.replace(' ', '-')}.{'parquet' if is_parquet else 'jsonl'}"
+    if is_parquet:
         import pyarrow.parquet
 
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
@@ -78,11 +94,14 @@ def _write_sums(mini: Miniature, name: str, suffix: str, source: Data | EvalSet)
     return str(path)
 
 
-def _sum_row(number: int, source: Data | EvalSet, is_plain: bool) -> dict[str, Any]:
+def _sum_row(number: int, settings: Rows, is_plain: bool) -> dict[str, Any]:
     text = f"{number}+7=?"
     row: dict[str, Any] = {}
-    put(row, source.label_key, str(number + 7))
-    put(row, source.prompt_key, text if is_plain else [{"role": "user", "content": text}])
+    for _, reward in nested_rewards("", settings.reward):
+        if isinstance(reward, CustomReward) and reward.by and reward.cases:  # the rows take the cases in turn
+            put(row, reward.by, list(reward.cases)[number % len(reward.cases)])
+    put(row, settings.label_key, str(number + 7))
+    put(row, settings.prompt_key, text if is_plain else [{"role": "user", "content": text}])
     return row
 
 
@@ -96,8 +115,20 @@ def _reward(mini: Miniature, topic: str, reward: Reward, calls_urls: bool) -> An
     elif reward.token and not os.environ.get(reward.token):
         raise JobError(f"--call-reward-url needs the secret {reward.token}; export it")
     else:
-        return reward.model_dump(exclude_none=True)
+        return reward.model_dump(exclude_none=True) | _members(mini, topic, reward, calls_urls)
     return {"function": STAND_IN_REWARD}
+
+
+def _members(mini: Miniature, topic: str, reward: CustomReward, calls_urls: bool) -> dict[str, Any]:
+    """The parts of a sum, or the cases of a choice, each with a stand-in where it needs one."""
+    members: dict[str, Any] = {
+        key: {name: _reward(mini, f"{topic} {name}", each, calls_urls) for name, each in named.items()}
+        for key, named in {"sum": reward.sum, "cases": reward.cases}.items()
+        if named
+    }
+    if reward.otherwise:
+        members["otherwise"] = _reward(mini, f"{topic} otherwise", reward.otherwise, calls_urls)
+    return members
 
 
 def _why_absent(mini: Miniature, function: str) -> str | None:

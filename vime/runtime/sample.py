@@ -32,6 +32,10 @@ class Sample:
     status: Status = Status.PENDING
     messages: Messages = field(default_factory=list)  # the prompt before the chat template
     session_id: str | None = None  # the episode that it belongs to
+    row: dict[str, Any] = field(default_factory=dict)  # with all its columns
+    source: str = ""  # the name of its data source or evaluation set
+    reward_parts: dict[str, float] = field(default_factory=dict)  # named numbers, which become metrics
+    reward_error: str | None = None  # why it scored its reward's `on_error`
 
     @property
     def prompt_length(self) -> int:

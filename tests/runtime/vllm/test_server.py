@@ -103,7 +103,7 @@ def test_a_request_during_an_update_gets_the_new_weights(servers):
     model = servers.new_model()
 
     async def action(pool):
-        async with pool.updating():
+        async with pool.updating(1):
             request = asyncio.ensure_future(pool.generate(PROMPT, SAMPLING))
             await asyncio.wait([request], timeout=0.5)
             assert not request.done()

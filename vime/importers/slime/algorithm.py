@@ -54,6 +54,10 @@ def _kl_term(options: Options) -> None:
 def _policy_loss(options: Options) -> None:
     if options.choose("--advantage-estimator", "algorithm.policy_loss", _LOSSES, "grpo") == "cispo":
         options.drop("CISPO has no dual clipping, in slime either", "--eps-clip-c")
+    elif any(flag.startswith("--vllm-") for flag in options.values):
+        options.drop(
+            "upstream's train.py does not pass it to its loss; algorithm.dual_clip would apply it", "--eps-clip-c"
+        )
     else:
         import_dual_clip(options, "--eps-clip-c")
 

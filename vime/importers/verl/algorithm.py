@@ -2,8 +2,6 @@
 
 from vime.importers.algorithm import (
     CORRECTION,
-    OVERLONG,
-    has_unnormalized_advantage,
     import_clip_range,
     import_dual_clip,
     match_signed_rewards,
@@ -13,6 +11,7 @@ from vime.importers.algorithm import (
 from vime.importers.options import is_number, typed
 from vime.importers.verl.dapo import import_dynamic_sampling, import_length_penalty
 from vime.importers.verl.overrides import ACTOR, ROLLOUT, Overrides
+from vime.importers.verl.reward import match_signed_cases
 from vime.spec.loading.placeholders import has_placeholder, placeholder
 
 _ADVANTAGES = {
@@ -34,14 +33,9 @@ def import_algorithm(options: Overrides) -> None:
     """Imports `algorithm`. The reward, the batches, `train.overlap` and the optimizer must be in the draft already."""
     for part in (_advantage, _kl_term, _policy_loss, _correction, import_length_penalty, import_dynamic_sampling):
         part(options)
-    draft, reward = options.draft, options.draft.settings.get("reward")
-    if reward == "dapo":
+    if (draft := options.draft).settings.get("reward") == "dapo":
         match_signed_rewards(draft)
-    elif has_placeholder(reward) and (draft.has(OVERLONG) or has_unnormalized_advantage(draft)):
-        draft.notes.append(
-            "The scale of the rewards matters to this algorithm. verl's scorer for DAPO and AIME gives -1 and 1, and "
-            "`reward: dapo` gives 0 and 1. If you choose it, docs/import.md says which settings to halve."
-        )
+    match_signed_cases(draft)
     use_preset(draft)
 
 

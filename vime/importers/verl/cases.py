@@ -45,7 +45,7 @@ CASES = [
     unsupported("main_ppo is imported as a colocated job", "*.hybrid_engine", unless="true"),
     unsupported("train.overlap has no such setting", "async_training.* rollout.*"),
     unsupported("without a filter, its effect depends on the version of verl", "data.gen_batch_size"),
-    unsupported("vime trains", "trainer.val_only", unless=_OFF),
+    derived("every sample is saved in the output's rollouts/", "trainer.*_data_dir"),
     unsupported("a job resumes from its own output", "trainer.resume_mode", unless="auto disable"),
     dropped(
         "its feature is off, or is listed as unsupported",
@@ -88,7 +88,7 @@ CASES = [
     dropped(
         "it only changes logging",
         "*profiler.* *.trace.* *.prometheus.* *.disable_log_stats *.calculate_log_probs trainer.log_val_generations "
-        "trainer.*_data_dir trainer.project_name",
+        "trainer.project_name",
     ),
     dropped("vime runs no code from a model's folder", "*.trust_remote_code"),
 ]

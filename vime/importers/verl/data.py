@@ -1,4 +1,4 @@
-"""Imports verl's training and evaluation data, and the rewards that go with them."""
+"""Imports verl's training and evaluation data."""
 
 import posixpath
 import re
@@ -6,28 +6,14 @@ from typing import Any
 
 from vime.importers.options import import_top_k
 from vime.importers.verl.overrides import ROLLOUT, Overrides
-from vime.spec.loading.placeholders import placeholder
-
-# verl picks a scorer by each row's data_source. These are the ones that its own files of these names select.
-_REWARDS = {"gsm8k": "gsm8k", "dapo": "dapo", "aime": "dapo", "/math/": "math"}
-_CUSTOM_REWARDS = ("custom_reward_function", "reward.custom_reward_function")
+from vime.importers.verl.reward import import_reward, reward_by_name
 
 
 def import_data(options: Overrides) -> None:
     draft, paths = options.draft, options.paths("data.train_files", "data.path")
     draft.set("data.path", paths if len(paths) > 1 else paths[0])
     draft.set("data.label_key", "reward_model.ground_truth", "where verl's files keep the answer")
-    rewards = {_reward_of(path) for path in paths}
-    if any(f"{name}.path" in options for name in _CUSTOM_REWARDS):
-        draft.set("reward.function", placeholder("the dotted path of a `def score(args, sample)`"))
-        for name in [name for name in options.unread() if name.startswith(_CUSTOM_REWARDS)]:
-            options.refuse(name, "verl calls a reward function with other arguments; docs/hooks.md shows vime's")
-    elif len(rewards) == 1 and None not in rewards:
-        draft.set("reward", rewards.pop(), "assumed from the file's name: verl goes by each row's data_source")
-    else:
-        draft.set("reward", placeholder("the scorer that the rows' data_source selects in verl"))
-        if len(rewards - {None}) > 1:
-            draft.account("data.train_files of several kinds", "unsupported", "vime scores all rows with one reward")
+    import_reward(options, paths)
     prefix = "data.apply_chat_template_kwargs."
     names = [name for name in options.unread() if name.startswith(prefix)]
     draft.set(
@@ -47,7 +33,10 @@ def import_eval(options: Overrides) -> None:
     interval = "rollout.test_freq" if "rollout.test_freq" in options else "trainer.test_freq"
     options.drop("rollout.test_freq takes its place", "trainer.test_freq")
     every = options.value(interval, "eval.every", -1)
-    if every in (-1, 0):
+    if only_evaluates := options.is_on("trainer.val_only", "train.steps"):
+        draft.unset("train.epochs")
+        draft.set("train.steps", 0, "trainer.val_only")
+    if every in (-1, 0) and not only_evaluates:
         options.drop(
             "trainer.test_freq is off, so nothing is evaluated",
             "data.val_files *.val_kwargs.* trainer.val_before_train",
@@ -58,13 +47,13 @@ def import_eval(options: Overrides) -> None:
         folder, stem = posixpath.split(posixpath.splitext(path)[0])
         name = posixpath.basename(folder) if stem in ("test", "val", "train") else stem
         name = name if re.fullmatch(r"\w[\w.-]*", name, re.ASCII) else "val"
-        reward = _reward_of(path)
+        reward = reward_by_name(path)
         has_own = reward and "reward" in draft.settings and reward != draft.settings["reward"]
         sets[f"{name}-{len(sets) + 1}" if name in sets else name] = (
             {"path": path, "reward": reward} if has_own else path
         )
     draft.set("eval.data", sets)
-    draft.set("eval.every", every)
+    draft.set("eval.every", None if only_evaluates else every)
     options.copy("trainer.val_before_train", "eval.at_start", True)
     options.copy(f"{sampling}.n", "eval.samples_per_prompt", 1)
     _eval_sampling(options, sampling)
@@ -84,8 +73,3 @@ def _eval_sampling(options: Overrides, sampling: str) -> None:
         options.copy(f"{sampling}.temperature", "eval.temperature", 0)
         options.copy(f"{sampling}.top_p", "eval.top_p", 1 if "rollout.top_p" in draft.settings else None)
         import_top_k(options, f"{sampling}.top_k", "eval.top_k", -1)
-
-
-def _reward_of(path: str) -> str | None:
-    nearest = "/" + "/".join(path.lower().split("/")[-2:])
-    return next((reward for word, reward in _REWARDS.items() if word in nearest), None)

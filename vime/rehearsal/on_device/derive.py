@@ -139,6 +139,7 @@ def _use_made_up_task(mini: Miniature) -> None:
         "rollout.prompts_per_step": len(prompts),
         "rollout.max_context_tokens": _CONTEXT_TOKENS,
         "train.steps": 1,
+        "lint.ignore": ["single-update"],  # one update is what the CPU repeats
         "train.samples_per_update": len(prompts) * _SAMPLES_PER_PROMPT,
         "train.optimizer.eps": None,
         "train.optimizer.warmup_steps": 0,

@@ -3,6 +3,7 @@
 Every sequence that a trainer gets also has `advantages` and `weights`, from updates.py.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Literal
@@ -10,8 +11,9 @@ from typing import Any, Literal
 import numpy as np
 
 from vime.runtime.batching.sequence import TrainSequence
-from vime.runtime.sample import Group, Sample
+from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
+from vime.runtime.system.nested import to_json_text
 
 
 def _loss_mask(sample: Sample) -> Any:
@@ -27,24 +29,31 @@ FROM_SAMPLE: dict[str, Callable[[Sample], Any]] = {"loss_mask": _loss_mask, "rol
 # Log-probabilities that the trainer computes before a step's first update, by the model that gives them.
 FROM_MODEL: dict[str, Literal["reference", "policy"]] = {"reference_log_probs": "reference", "old_log_probs": "policy"}
 
-_KEPT_FIELDS = {field.name for field in fields(Sample)} - {"tokens", "metadata", "messages", *FROM_SAMPLE}
-# Text can take more memory than all the arrays. A step's first groups keep it, for samples/ and for warnings.
-GROUPS_WITH_TEXT = 32
-_TEXTLESS_FIELDS = _KEPT_FIELDS - {"prompt", "response"}
+# What only rollouts/ needs. It is kept as JSON, since a hook may have put anything there.
+_CONTEXT_FIELDS = ("row", "messages", "metadata")
+_KEPT_FIELDS = {field.name for field in fields(Sample)} - {"tokens", *_CONTEXT_FIELDS, *FROM_SAMPLE}
 
 
-def with_text(groups: list[Group]) -> list[Group]:
-    """Those that have kept their text. Under dynamic sampling with overlap, they need not be the step's first."""
-    return [group for group in groups if group[0][0].group_index < GROUPS_WITH_TEXT][:GROUPS_WITH_TEXT]
+class _CompactSample(Sample):
+    """Keeps its response as UTF-8. With one emoji in it, a str takes four bytes for every character."""
+
+    @property
+    def response(self) -> str:
+        return self._response.decode(errors="surrogatepass")
+
+    @response.setter
+    def response(self, text: str) -> None:
+        self._response = text.encode(errors="surrogatepass")
 
 
-def sequence_of(sample: Sample, version: int = 0) -> TrainSequence:
+def sequence_of(sample: Sample, version: int = 0, origin: str = "") -> TrainSequence:
     """Converts a sample's lists to arrays, which take an eighth of the memory. The sample is not changed."""
     prompt, response = np.split(np.array(sample.tokens, np.int32), [sample.prompt_length])
     columns = {name: values for name, read in FROM_SAMPLE.items() if (values := read(sample)) is not None}
     for name, values in columns.items():
         if np.shape(values) not in ((), response.shape):
             raise JobError(f"a sample has {np.size(values)} values of {name} for {len(response)} response tokens")
-    kept = _KEPT_FIELDS if sample.group_index < GROUPS_WITH_TEXT else _TEXTLESS_FIELDS
-    without_lists = Sample(**{name: getattr(sample, name) for name in kept})
-    return TrainSequence(prompt, response, columns, without_lists, version)
+    without_lists = _CompactSample(**{name: getattr(sample, name) for name in _KEPT_FIELDS})
+    # Interned, so that a group's samples share one copy.
+    context = {name: sys.intern(to_json_text(getattr(sample, name))) for name in _CONTEXT_FIELDS}
+    return TrainSequence(prompt, response, columns, without_lists, version, context=context | {"origin": origin})

@@ -39,19 +39,22 @@ class Algorithm:
 
     def plan(self, groups: list[ScoredGroup]) -> list[Update]:
         """A step's updates. An episode counts as one sample, however many sequences it has."""
-        episodes = [episode for group in groups if not is_filtered(group) for episode in self._with_advantages(group)]
+        episodes = [episode for group in groups if not is_filtered(group) for episode in self._add_advantages(group)]
         size = self.job.train.samples_per_update
         updates = [self._with_weights(episodes[start : start + size]) for start in range(0, len(episodes), size)]
         # With no token to train on, an update would still decay the weights and apply the old momentum.
         updates = list(filter(total_weight, updates))
         return list(map(_without_zero_advantages, updates)) if self.loss.needs_advantage else updates
 
-    def _with_advantages(self, group: ScoredGroup) -> ScoredGroup:
+    def _add_advantages(self, group: ScoredGroup) -> ScoredGroup:
+        """In place, since they are saved with the step's samples."""
         sequences = sequences_of([group])
         rewards = np.array([sequence.sample.reward or 0.0 for sequence in sequences], np.float64)
         lengths = np.array([sequence.num_generated_tokens for sequence in sequences], np.float64)
-        values = iter(self.advantages(rewards - length_penalties(self.job, lengths), lengths).tolist())
-        return [[_with(sequence, advantages=next(values)) for sequence in episode] for episode in group]
+        advantages = self.advantages(rewards - length_penalties(self.job, lengths), lengths)
+        for sequence, advantage in zip(sequences, advantages.tolist(), strict=True):
+            sequence.columns["advantages"] = advantage
+        return group
 
     def _with_weights(self, episodes: list[list[TrainSequence]]) -> Update:
         episodes = [[_with(s, loss_mask=np.False_) if self._is_masked(s.sample) else s for s in e] for e in episodes]

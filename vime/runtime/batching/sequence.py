@@ -23,6 +23,7 @@ class TrainSequence:
     sample: Sample = field(default_factory=Sample)  # its reward and status, without the per-token lists
     version: int = 0  # the step whose weights generated its episode's oldest token
     is_filtered: bool = False  # dynamic sampling has left its group out of training
+    context: dict[str, str] = field(default_factory=dict)  # its origin, row, messages and metadata, for rollouts/
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)

@@ -4,9 +4,9 @@ import ast
 import re
 from typing import Any
 
-from vime.runtime.data.rows import from_json_text
 from vime.runtime.sample import Messages
 from vime.runtime.system.errors import JobError
+from vime.runtime.system.nested import from_json_text
 from vime.spec.models.inputs import Data
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
@@ -98,7 +98,10 @@ def _message(message: Any) -> dict[str, Any]:
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
-        raise ValueError(f"has the content {content!r:.80}; only text can be used")
+        parts = content if isinstance(content, list) else []
+        kind = next((part.get("type") for part in parts if isinstance(part, dict) and not _is_text_part(part)), None)
+        found = f"a part of the type {kind!r:.40}" if kind else f"the content {content!r:.80}"
+        raise ValueError(f"has {found}; only text can be used")
     # Parquet gives each message the keys of all the others, as nulls.
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
 

@@ -8,18 +8,21 @@ import weakref
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from vime.runtime.data.chat import ChatFormat
+from vime.runtime.data.files import data_files
 from vime.runtime.data.rows import Row, read_rows
-from vime.runtime.rewards import built_in_scorer
+from vime.runtime.rewards.choice import leaves_for
+from vime.runtime.rewards.scorers import SCORERS
 from vime.runtime.sample import Messages
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import report_progress
 from vime.spec.models.base import as_tuple
-from vime.spec.models.inputs import CustomReward, Data, Reward
+from vime.spec.models.inputs import Data, Rows
+from vime.spec.models.rewards import Reward
 
 BATCH_ROWS = 512
 
@@ -33,7 +36,10 @@ class Prompt:
     tokens: list[int]
     label: Any
     metadata: dict[str, Any]
-    messages: Messages = field(default_factory=list)
+    messages: Messages
+    row: dict[str, Any]
+    source: str
+    reward: Reward
 
 
 class _Spool:
@@ -61,24 +67,17 @@ class _Spool:
 
 
 class Dataset:
-    def __init__(
-        self,
-        data: Data,
-        tokenizer: Any,
-        section: str = "data",
-        reward: Reward | None = None,
-        first_rows: int | None = None,
-    ) -> None:
-        """Checks each row, and its label against `reward`. With `first_rows`, only those of each file.
+    def __init__(self, data: Data, section: str, rows: Rows, tokenizer: Any, first_rows: int | None = None) -> None:
+        """Checks each row, and its label against its reward. With `first_rows`, only that many of each path.
 
-        `section` is where the spec sets this data's keys, for messages.
+        `section` is the key of `rows` in the spec.
         """
-        self.data, self.section, self.chat = data, section, ChatFormat(data, tokenizer)
-        self._reward, self._scorer, self._kept = reward, built_in_scorer(reward), _Spool()
+        self.data, self.section, self.rows, self.chat = data, section, rows, ChatFormat(data, tokenizer)
+        self.name, self._kept = name_of(section), _Spool()
         self.num_dropped, self._first_dropped = 0, ""
-        for path in as_tuple(data.path):
-            rows = islice(read_rows(path), first_rows)
-            while batch := list(islice(rows, BATCH_ROWS)):
+        for path in as_tuple(rows.path):
+            remaining = islice(rows_at(path), first_rows)
+            while batch := list(islice(remaining, BATCH_ROWS)):
                 report_progress(f"loading {batch[0].origin}")
                 self._add(batch)
         if first_rows is None and self.num_dropped:
@@ -94,9 +93,10 @@ class Dataset:
         return len(self._kept)
 
     def __getitem__(self, index: int) -> Prompt:
-        origin, messages, label, metadata = self._kept[index]
+        row, messages, label = self._kept[index]
         (text,) = self.chat.render([messages])
-        return Prompt(origin, text, self.chat.encode(text), label, metadata, messages)
+        tokens = self.chat.encode(text)
+        return Prompt(row.origin, text, tokens, label, row.metadata, messages, row.columns, self.name, self.rows.reward)
 
     def _add(self, rows: list[Row]) -> None:
         chats = [self._messages(row) for row in rows]
@@ -106,20 +106,21 @@ class Dataset:
             lengths = [self._count_alone(row, chat) for row, chat in zip(rows, chats, strict=True)]
         kept = []
         for row, messages, length in zip(rows, chats, lengths, strict=True):
-            label = self._label(row)
+            label = checked_label(row, self.section, self.rows)
             if not length:
                 raise JobError(f"{row.origin}: the prompt has no tokens")
             if length <= self.data.max_prompt_tokens:
-                kept.append((row.origin, messages, label, row.metadata))
+                kept.append((row, messages, label))
             else:
                 self.num_dropped += 1
                 self._first_dropped = self._first_dropped or f"the first is {row.origin}, with {length:,}"
         self._kept.extend(kept)
 
     def _messages(self, row: Row) -> Messages:
-        prompt = row.column(self.data.prompt_key, f"{self.section}.prompt_key")
+        row.require_text_only()
+        prompt = row.column(self.rows.prompt_key, f"{self.section}.prompt_key")
         with _blaming(row):
-            return self.chat.messages(prompt, self.data.prompt_suffix)
+            return self.chat.messages(prompt, self.rows.prompt_suffix)
 
     def _count_alone(self, row: Row, messages: Messages) -> int:
         """Counts one row's tokens, to find the row that made its batch fail."""
@@ -129,14 +130,26 @@ class Dataset:
                 raise ValueError("has half of a surrogate pair, as when an emoji is cut in two")
         return len(self.chat.encode(text))
 
-    def _label(self, row: Row) -> Any:
-        key = self.data.label_key
-        if isinstance(self._reward, CustomReward) and key == Data.model_fields["label_key"].default:
-            return row.get(key)
-        label = row.column(key, f"{self.section}.label_key")
-        if self._scorer and (problem := self._scorer.label_problem(label)):
-            raise JobError(f"{row.origin} cannot be scored by {self._reward}: {problem}")
-        return label
+
+def name_of(section: str) -> str:
+    """A source's or an evaluation set's name, from its key. That of `data.path` is data."""
+    return section.split(".", 2)[-1]
+
+
+def rows_at(path: str) -> Iterator[Row]:
+    return (row for file in data_files(path) for row in read_rows(file))
+
+
+def checked_label(row: Row, section: str, rows: Rows) -> Any:
+    """Returns the row's label, which each built-in reward that will score the row must be able to read."""
+    built_in = [leaf for leaf in leaves_for(rows.reward, row.columns, row.origin) if isinstance(leaf, str)]
+    if not built_in and rows.label_key == Data.model_fields["label_key"].default:
+        return row.get(rows.label_key)
+    label = row.column(rows.label_key, f"{section}.label_key")
+    for name in built_in:
+        if problem := SCORERS[name].label_problem(label):
+            raise JobError(f"{row.origin} cannot be scored by {name}: {problem}")
+    return label
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """Loads the training data, and decides which row comes next. The rest of the driver sees only its prompts."""
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+import zlib
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vime.runtime.data.dataset import Dataset, Prompt
+from vime.runtime.data.mixture import source_at
 from vime.runtime.system.errors import JobError
 from vime.spec.models import Job
 
@@ -17,22 +18,28 @@ class PromptSource:
     """An endless stream of prompts, epoch after epoch. The seed and `position` are all its state."""
 
     job: Job
-    data: Dataset
+    datasets: list[Dataset]
     position: int = 0  # how many prompts have been drawn
+    _orders: dict[int, tuple[int, NDArray[np.int64]]] = field(default_factory=dict)  # each source's, with its epoch
 
     @classmethod
     def load(cls, job: Job, tokenizer: Any) -> Self:
-        return cls(job, Dataset(job.data, tokenizer, "data", job.reward))
+        """The sources go by name, so that their order in the spec changes nothing."""
+        return cls(job, [Dataset(job.data, *source, tokenizer) for source in sorted(job.sources.items())])
+
+    @property
+    def num_rows(self) -> int:
+        return sum(map(len, self.datasets))
 
     def num_steps(self, steps_done: int = 0, position: int = 0) -> int:
         """The job's length, as seen when `steps_done` steps have used the rows before `position`.
 
         Dynamic sampling makes it an estimate for a job of epochs, which ends when less than a step's size is left.
         """
-        train, most = self.job.train, count_steps(self.job, len(self.data))
+        train, most = self.job.train, count_steps(self.job, self.num_rows)
         if not (self.job.algorithm.dynamic_sampling and train.epochs and steps_done):
             return most
-        if (rows_left := train.epochs * len(self.data) - position) < self.job.rollout.prompts_per_step:
+        if (rows_left := train.epochs * self.num_rows - position) < self.job.rollout.prompts_per_step:
             return steps_done
         return steps_done + max(round(rows_left * steps_done / position), 1)
 
@@ -40,23 +47,26 @@ class PromptSource:
         return replace(self, position=position)
 
     def draw(self) -> Prompt:
-        epoch, offset = divmod(self.position, len(self.data))
+        """Each source goes through its own rows, and is shuffled anew when it has given them all."""
+        weights = [getattr(data.rows, "weight", None) or len(data) for data in self.datasets]
+        index, num_drawn = source_at(self.position, weights)
         self.position += 1
-        row = _shuffled(self.job.seed, epoch, len(self.data))[offset] if self.job.data.shuffle else offset
-        return self.data[int(row)]
+        epoch, offset = divmod(num_drawn, len(data := self.datasets[index]))
+        if not self.job.data.shuffle:
+            return data[offset]
+        if self._orders.get(index, (None,))[0] != epoch:
+            # Sources of one size would otherwise have one order.
+            seed = [self.job.seed, epoch, *([zlib.crc32(data.name.encode())] if self.job.data.sources else [])]
+            # numpy promises that RandomState's stream never changes, but not that of its newer generators.
+            self._orders[index] = epoch, np.random.RandomState(seed).permutation(len(data))
+        return data[int(self._orders[index][1][offset])]
 
 
 def count_steps(job: Job, num_rows: int) -> int:
     per_step = job.rollout.prompts_per_step
-    if num_rows < per_step:
+    if job.trains and num_rows < per_step:
         raise JobError(
             f"the data has {num_rows} usable rows, and a step takes {per_step}; "
             "add rows, or lower rollout.prompts_per_step"
         )
     return job.train.steps or (job.train.epochs or 0) * num_rows // per_step
-
-
-@lru_cache(maxsize=2)
-def _shuffled(seed: int, epoch: int, num_rows: int) -> NDArray[np.int64]:
-    # numpy promises that RandomState's stream never changes, but not that of its newer generators.
-    return np.random.RandomState([seed, epoch]).permutation(num_rows)

@@ -1,19 +1,26 @@
 """Reads the rows of data files. No row is skipped."""
 
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from vime.runtime.data.formats import Numbered
+from vime.runtime.data.formats.csv_rows import read_csv_rows
+from vime.runtime.data.formats.json_rows import read_json_rows
 from vime.runtime.system.errors import JobError, located
+from vime.runtime.system.nested import column_value, from_json_text
 
-_PARQUET_BATCH = 1024
-_BETWEEN_ROWS = re.compile(r"\s*,?\s*")
+_GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",
-    b"\x1f\x8b": "is compressed with gzip; unpack it",
-    b"PK\x03\x04": "is a zip archive or a spreadsheet; save its rows as JSON Lines",
+    b"PK\x03\x04": "is a zip archive or a spreadsheet; save its rows as JSON Lines or CSV",
 }
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_MEDIA_COLUMN = re.compile(r"(image|video|audio)(_?\d+|_url|_path|_file)?(s?)")
+_MEDIA_TEXT = re.compile(r"data:\w+/|iVBOR|/9j/|.*\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|avi|mov|wav|flac)(\?|$)", re.I)
 
 
 class Row(NamedTuple):
@@ -21,17 +28,7 @@ class Row(NamedTuple):
     columns: dict[str, Any]
 
     def get(self, key: str) -> Any:
-        """Looks up a column. A dotted key goes into maps and lists, also those that were saved as JSON text."""
-        if key in self.columns:
-            return self.columns[key]
-        value: Any = self.columns
-        for part in key.split("."):
-            value = from_json_text(value)
-            if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
-                value = value[int(part)]
-            else:
-                value = value.get(part) if isinstance(value, dict) else None
-        return value
+        return column_value(self.columns, key)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -46,6 +43,13 @@ class Row(NamedTuple):
         names = ", ".join(map(repr, _names(self.columns))) or "nothing"
         raise JobError(f"{self.origin} has no {key!r}, only {names:.400}; set {setting}")
 
+    def require_text_only(self) -> None:
+        if name := next((name for name, value in self.columns.items() if _is_media(name, value)), None):
+            raise JobError(
+                f"{self.origin} has {name!r}, but vime trains on text alone, so the model would never see it; "
+                "remove such rows, or remove that column if their text is enough"
+            )
+
 
 def _names(columns: dict[str, Any]) -> Iterator[str]:
     for name, value in columns.items():
@@ -55,17 +59,20 @@ def _names(columns: dict[str, Any]) -> Iterator[str]:
             yield name
 
 
-def from_json_text(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        try:
-            return json.loads(value, strict=False)
-        except (ValueError, RecursionError):
-            pass
-    return value
+def _is_media(name: str, value: Any) -> bool:
+    """Whether a column holds images, video or sound. Under `image`, a coding task may name a container instead."""
+    if not (value and (found := _MEDIA_COLUMN.fullmatch(name.lower()))):
+        return False
+    value = from_json_text(value)
+    if isinstance(value, list):
+        return any(_is_media("image", item) for item in value) or bool(found[3] and any(value))
+    if isinstance(value, dict):
+        return any(value.values())
+    return isinstance(value, bytes) or (isinstance(value, str) and bool(_MEDIA_TEXT.match(value)))
 
 
 def read_rows(path: str) -> Iterator[Row]:
-    """Yields a file's rows, or raises JobError. In JSON Lines, a row's number is its line number."""
+    """Yields a file's rows, or raises JobError."""
     for row in read_rows_or_errors(path):
         if isinstance(row, JobError):
             raise row
@@ -74,107 +81,41 @@ def read_rows(path: str) -> Iterator[Row]:
 
 def read_rows_or_errors(path: str) -> Iterator[Row | JobError]:
     """Yields each row, or an error for an invalid one. It raises only if the rest of the file cannot be read."""
-    is_empty = True
+    number = 0
     try:
-        with open(path, "rb") as file:
-            start = file.read(32)
-        for magic, problem in _OTHER_FORMATS.items():
-            if start.startswith(magic):
-                raise JobError(f"{path} {problem}")
-        is_parquet = start.startswith(b"PAR1") or path.lower().endswith(".parquet")
-        for number, columns in _parquet(path) if is_parquet else _json(path, start):
-            is_empty = False
+        for number, columns in _numbered_rows(path):
             if isinstance(columns, dict):
                 yield Row(f"{path}, row {number}", columns)
             elif isinstance(columns, JobError):
                 yield columns
             else:
                 yield JobError(f'{path}, row {number} is not a JSON object, such as {{"prompt": ...}}')
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise JobError(f"{path} is truncated or damaged after row {number}: {error}") from None
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise JobError(f"cannot read the data file {located(path)}: {cause}") from None
-    if is_empty:
+    if not number:
         raise JobError(f"{path} holds no rows")
 
 
-def _parquet(path: str) -> Iterator[tuple[int, Any]]:
-    try:
-        import pyarrow
-        from pyarrow.parquet import ParquetFile
-
-        from vime.runtime.data.floats import decimal_reader
-    except ImportError:
-        raise JobError(f"reading {path} needs pyarrow; install vime[runtime]") from None
-    number = 0
-    try:
-        # Opened here, so that pyarrow never takes the path for the address of a remote store.
-        with open(path, "rb") as file:
-            for batch in ParquetFile(file, buffer_size=1 << 20).iter_batches(_PARQUET_BATCH):
-                as_decimals = decimal_reader(pyarrow.struct(batch.schema))
-                for columns in batch.to_pylist(maps_as_pydicts="strict"):
-                    number += 1
-                    yield number, as_decimals(columns) if as_decimals else columns
-    except (pyarrow.ArrowException, ValueError, KeyError) as error:
-        where = f" after row {number}" if number else ""
-        raise JobError(f"{path} is truncated, damaged or not Parquet{where}: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(columns := dict(pairs)) < len(pairs):
-        repeated = next(name for name, value in pairs if sum(name == other for other, _ in pairs) > 1)
-        raise ValueError(f"the key {repeated!r} appears twice")
-    return columns
-
-
-_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
-
-
-def _json(path: str, start: bytes) -> Iterator[tuple[int, Any]]:
+def _numbered_rows(path: str) -> Numbered:
+    with open(path, "rb") as file:
+        start, name = file.read(32), path.lower().removesuffix(".gz")
+    for magic, problem in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            raise JobError(f"{path} {problem}")
+    if (is_parquet := start.startswith(b"PAR1") or name.endswith(".parquet")) or name.endswith(".arrow"):
+        try:
+            from vime.runtime.data.formats.arrow_rows import read_arrow_rows
+        except ImportError:
+            raise JobError(f"reading {path} needs pyarrow; install vime[runtime]") from None
+        yield from read_arrow_rows(path, "Parquet" if is_parquet else "Arrow")
+        return
+    opener: Any = gzip.open if start.startswith(_GZIP) else open
+    with opener(path, "rb") as file:
+        encoding = json.detect_encoding(file.read(4))
     # With surrogateescape, a bad byte is an error of its own row, and the other rows can still be read.
-    with open(path, encoding=json.detect_encoding(start), errors="surrogateescape") as file:
-        is_document = re.match(r"\s*(\[|\{\s*\n)", file.read(4096))
-        file.seek(0)
-        if is_document:
-            yield from _document(path, file.read().strip())
-            return
-        for number, line in enumerate(file, 1):
-            # Concatenated files keep their byte-order marks.
-            if line := line.strip().lstrip("\ufeff"):
-                yield number, _line(line, f"{path}, row {number}")
-
-
-def _line(line: str, origin: str) -> Any:
-    """Parses one line of JSON Lines. Returns a JobError for an invalid one."""
-    try:
-        value, end = _decode(line, 0, origin)
-    except JobError as error:
-        return error
-    if line[end:].strip() not in ("", ","):
-        return JobError(f"{origin} has text after its value; put each row on its own line")
-    return value
-
-
-def _document(path: str, text: str) -> Iterator[tuple[int, Any]]:
-    """Parses an array, or a series of indented objects, a row at a time. json.loads would hold all rows at once."""
-    end, number = int(is_array := text.startswith("[")), 0
-    while (gap := _BETWEEN_ROWS.match(text, end)) and not text.startswith("]", gap.end()) and gap.end() < len(text):
-        number += 1
-        columns, end = _decode(text, gap.end(), f"{path}, row {number}")
-        yield number, columns
-    if (rest := text[end:].lstrip(", \t\n")) != "]" * is_array:
-        problem = "has text after its array" if rest else "is truncated"
-        raise JobError(f"{path} {problem}, after row {number}; it must hold one array, or an object a line")
-
-
-def _decode(text: str, start: int, origin: str) -> tuple[Any, int]:
-    try:
-        value, end = _DECODER.raw_decode(text, start)
-        text[start:end].encode()
-    except json.JSONDecodeError as error:
-        near = text[max(error.pos - 20, start) : error.pos + 20]
-        raise JobError(f"{origin} is not valid JSON: {error.msg}, near {near!r}") from None
-    except UnicodeError:
-        raise JobError(f"{origin} is not UTF-8; save the file in that encoding") from None
-    except (ValueError, RecursionError) as error:
-        raise JobError(f"{origin} cannot be read: {error}") from None
-    return value, end
+    with opener(path, "rt", encoding=encoding, errors="surrogateescape") as text:
+        separator = _SEPARATORS.get(name[-4:])
+        yield from read_csv_rows(path, text, separator) if separator else read_json_rows(path, text)

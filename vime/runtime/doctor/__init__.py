@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from vime.runtime.doctor import devices, host, inputs, model, network, software
+from vime.runtime.doctor import devices, host, inputs, model, network, reward, software
 from vime.runtime.doctor.base import Problem, Problems, Site, warning
 from vime.runtime.system.errors import JobError
 from vime.spec.findings import Severity
@@ -28,6 +28,7 @@ CHECKS: dict[str, Callable[[Site], Problems]] = {
     "model": model.check_files,
     "shape": model.check_shape,
     "hooks": inputs.check_hooks,
+    "reward": reward.check_reward,
     "data": inputs.check_data,  # last, since it may leave this process unable to import torch
 }
 _CHECKS_OF_PATHS = {"output", "model", "shape", "data"}

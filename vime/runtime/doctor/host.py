@@ -90,17 +90,17 @@ def check_output(site: Site) -> Problems:
 
 def _check_disk(site: Site, output: Output, existing: Path) -> Problems:
     job, shape, disk = site.job, real_shape(site), shutil.disk_usage(existing)
-    if not shape or not disk.total:  # some network file systems give no size
+    if not (job.trains and shape and disk.total):  # some network file systems give no size
         return
     num_parameters = memory.count_parameters(shape).total
     model = num_parameters * (2 if job.model.dtype == "bfloat16" else 4)
-    checkpoint = memory.checkpoint_bytes(job, shape) if job.checkpoint else 0
+    checkpoint = memory.checkpoint_bytes(job, num_parameters) if job.checkpoint else 0
     num_more = 0
     if job.checkpoint:
         num_saved = len(list(output.checkpoints.glob("step-*")))
         num_saves = -(-job.train.steps // job.checkpoint.every) if job.train.steps else None
         # An old checkpoint goes only when the new one is whole.
-        num_kept = job.checkpoint.keep + 1 if isinstance(job.checkpoint.keep, int) else None
+        num_kept = job.checkpoint.keep + 1 + bool(job.checkpoint.best) if isinstance(job.checkpoint.keep, int) else None
         num_more = max(min(filter(None, (num_saves, num_kept)), default=1) - num_saved, 1)
     if (needed := model + num_more * checkpoint) > disk.free:
         # With `keep: 1` there are still two, while the new one is written.

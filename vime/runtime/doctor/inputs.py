@@ -6,13 +6,13 @@ Only the head needs them, except for a policy loss, which each trainer rank impo
 import inspect
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from vime.runtime.algorithm.functions import POLICY_LOSS, AlgorithmFunction
-from vime.runtime.data.sources import all_sources
 from vime.runtime.doctor.base import Problem, Problems, Site, error, lint_problem, warning
 from vime.runtime.doctor.model import local_folder
 from vime.runtime.doctor.software import missing_runtime
@@ -24,19 +24,21 @@ from vime.runtime.models.tokenizer import (
     stop_tokens,
     tokens_without_embedding,
 )
+from vime.runtime.rewards.choice import leaves_for
 from vime.runtime.system.errors import JobError, located
 from vime.runtime.system.hooks import Hook
 from vime.spec.families.limits import cut_off_thinking
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.defaults import with_values
-from vime.spec.models.inputs import CustomReward, Data, Reward, is_folder
+from vime.spec.models.inputs import Rows, is_folder
+from vime.spec.models.rewards import CustomReward
 from vime.spec.planning.paths import imports_policy_loss
 
 if TYPE_CHECKING:
     from vime.runtime.data.dataset import Dataset
 
-FIRST_ROWS = 256
+FIRST_FILES, FIRST_ROWS = 16, 256
 FIRST_PROMPTS = 32
 MAX_DROPPED_SHARE = 0.1
 
@@ -66,15 +68,23 @@ def _function_checks(site: Site) -> list[Callable[[], object]]:
     if not site.is_head:
         keys = [POLICY_LOSS] if imports_policy_loss(site.compiled, site.node.name) else []
         return [partial(AlgorithmFunction.load, key, job.algorithm.functions[key]) for key in keys]
-    from vime.runtime.rewards import reward_hook
     from vime.runtime.rollout import generate_hook
 
-    rewards = (partial(reward_hook, source.reward) for source in all_sources(job))
     return [
         partial(_require_parameters, partial(generate_hook, job), ["args", "sample", "sampling_params"]),
-        *(partial(_require_parameters, load, ["args", "sample"]) for load in rewards),
+        *(partial(_require_reward, reward) for reward in job.custom_rewards.values()),
         *(partial(AlgorithmFunction.load, key, path) for key, path in job.algorithm.functions.items()),
     ]
+
+
+def _require_reward(reward: CustomReward) -> None:
+    from vime.runtime.rewards.functions import verl_parameters
+    from vime.runtime.rewards.service import RewardService
+
+    if reward.url:
+        RewardService(reward.url, reward.token)
+    elif reward.function and not verl_parameters(hook := Hook.load("reward function", reward.function)):
+        _require_parameters(lambda: hook, ["args", "sample"])
 
 
 def _require_parameters(load: Callable[[], Hook], arguments: list[str]) -> None:
@@ -112,12 +122,12 @@ def check_data(site: Site) -> Problems:
             yield from _check_template(job, tokenizer)
     except JobError as refusal:
         yield Problem("error", str(refusal))
-    for section, data, reward in all_sources(job):
+    for section, rows in job.all_rows.items():
         try:
             if tokenizer is None:
-                _require_columns(section, data, reward)
+                _require_columns(section, rows)
             else:
-                yield from _check_rows(job, section, data, reward, tokenizer)
+                yield from _check_rows(job, section, rows, tokenizer)
         except JobError as refusal:
             yield Problem("error", str(refusal))
 
@@ -130,36 +140,38 @@ def _load_tokenizer(folder: str, chat_template: str | None) -> Any:
     return load_tokenizer(folder, chat_template)
 
 
-def _require_columns(section: str, data: Data, reward: Reward) -> None:
+def _require_columns(section: str, rows: Rows) -> None:
     """Checks that the rows have their columns, which needs no tokenizer."""
+    from vime.runtime.data.files import data_files
     from vime.runtime.data.rows import read_rows
 
-    for path in as_tuple(data.path):
-        if missing_runtime() and path.lower().endswith(".parquet") and os.path.exists(path):
+    for path in data_files(rows.path)[:FIRST_FILES]:
+        if missing_runtime() and path.lower().endswith((".parquet", ".arrow")) and os.path.exists(path):
             continue
         for row in islice(read_rows(path), FIRST_ROWS):
-            row.column(data.prompt_key, f"{section}.prompt_key")
-            if not isinstance(reward, CustomReward):
-                row.column(data.label_key, f"{section}.label_key")
+            row.require_text_only()
+            row.column(rows.prompt_key, f"{section}.prompt_key")
+            if any(isinstance(leaf, str) for leaf in leaves_for(rows.reward, row.columns, row.origin)):
+                row.column(rows.label_key, f"{section}.label_key")
 
 
-def _check_rows(job: Job, section: str, data: Data, reward: Reward, tokenizer: Any) -> Problems:
+def _check_rows(job: Job, section: str, settings: Rows, tokenizer: Any) -> Problems:
     from vime.runtime.data.dataset import Dataset
     from vime.runtime.data.prompt_source import count_steps
 
-    rows = Dataset(data, tokenizer, section, reward, FIRST_ROWS)
+    rows = Dataset(job.data, section, settings, tokenizer, FIRST_ROWS)
     num_read = len(rows) + rows.num_dropped
     is_whole = num_read < FIRST_ROWS
     if rows.num_dropped > MAX_DROPPED_SHARE * num_read:
         yield (error if is_whole and not rows else warning)(
             f"{section}: {rows.num_dropped} of the first {num_read} rows are longer than "
-            f"data.max_prompt_tokens ({data.max_prompt_tokens}), and will be dropped",
+            f"data.max_prompt_tokens ({job.data.max_prompt_tokens}), and will be dropped",
             "raise that limit",
         )
     if not job.rollout.generate:  # a hook may write prompts of its own
         yield from _check_tokens(job, rows)
-        yield from _check_format(section, rows, reward)
-        yield from _check_thinking(job, rows) if section == "data" else ()
+        yield from _check_formats(rows)
+        yield from _check_thinking(job, rows) if section in job.sources else ()
     if section == "data" and is_whole and rows:
         count_steps(job, len(rows))
 
@@ -181,7 +193,7 @@ def _check_template(job: Job, tokenizer: Any) -> Problems:
 
 def _check_tokens(job: Job, rows: "Dataset") -> Problems:
     """Finds a token without an embedding, which an engine refuses. If the tokenizer has any, it searches all rows."""
-    from vime.runtime.data.rows import read_rows
+    from vime.runtime.data.dataset import rows_at
 
     if not (tokens := tokens_without_embedding(job.model.path, rows.chat.tokenizer).values()):
         return
@@ -189,24 +201,32 @@ def _check_tokens(job: Job, rows: "Dataset") -> Problems:
     if rows and (token := next((token for token in tokens if token in rows[0].text), None)):
         yield Problem("error", f"{rows[0].origin}: the prompt has {no_embedding(token)}")
         return
-    for path in as_tuple(rows.data.path):
-        for row in read_rows(path):
-            prompt = str(row.column(rows.data.prompt_key, f"{rows.section}.prompt_key"))
+    for path in as_tuple(rows.rows.path):
+        for row in rows_at(path):
+            prompt = str(row.column(rows.rows.prompt_key, f"{rows.section}.prompt_key"))
             if token := next((token for token in tokens if token in prompt), None):
                 yield Problem("error", f"{row.origin}: the prompt has {no_embedding(token)}")
                 return
 
 
-def _check_format(section: str, rows: "Dataset", reward: Reward) -> Problems:
-    from vime.runtime.rewards import built_in_scorer
+def _check_formats(rows: "Dataset") -> Problems:
+    """Checks the first prompts against each built-in reward that scores them."""
+    by_reward = defaultdict(list)
+    for prompt in (rows[index] for index in range(min(len(rows), FIRST_PROMPTS))):
+        for leaf in leaves_for(prompt.reward, prompt.row, prompt.origin):
+            if isinstance(leaf, str):
+                by_reward[leaf].append(prompt.text)
+    for reward, prompts in by_reward.items():
+        yield from _check_format(rows.section, reward, prompts)
 
-    if not (scorer := built_in_scorer(reward)):
-        return
-    prompts = _first_prompts(rows)
-    if 2 * sum(map(scorer.is_asked_for, prompts)) < len(prompts):
+
+def _check_format(section: str, reward: str, prompts: list[str]) -> Problems:
+    from vime.runtime.rewards.scorers import SCORERS
+
+    if 2 * sum(map((scorer := SCORERS[reward]).is_asked_for, prompts)) < len(prompts):
         yield warning(
             f"{section}: {reward} looks for {scorer.wants}, which the prompts do not ask for",
-            f"set data.prompt_suffix: '{scorer.suffix}'",
+            f"set {section}.prompt_suffix: '{scorer.suffix}'",
         )
     if reward == "deepscaler" and _all_end_with(prompts, "</think>"):
         yield error(

@@ -6,13 +6,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import getproxies_environment, proxy_bypass
 
-from vime.runtime.data.sources import all_sources
 from vime.runtime.doctor.base import Problems, Site, error, listed, warning
 from vime.runtime.supervisor.config import NodeConfig
 from vime.runtime.system.environment import JOB_FILE
 from vime.runtime.system.network import interfaces_by_address, is_port_free
 from vime.spec.models.cluster import PORTS_PER_JOB
-from vime.spec.models.inputs import CustomReward
 from vime.spec.planning.layout import PINNABLE_PORTS, PortLayout
 
 KERNEL_SETTINGS = Path("/proc/sys/net/ipv4")
@@ -77,8 +75,8 @@ def check_proxies(site: Site) -> Problems:
     proxies = getproxies_environment()
     exempt = {node.address for node in site.compiled.layout.nodes}
     targets = {f"http://{site.address}": "this node"} if site.address and not site.is_head else {}
-    for _, _, reward in all_sources(site.job) if site.is_head else ():
-        if isinstance(reward, CustomReward) and reward.url:
+    for reward in site.job.custom_rewards.values() if site.is_head else ():
+        if reward.url:
             targets[reward.url] = "the reward service"
     for url, what in targets.items():
         scheme, host = urlsplit(url).scheme, urlsplit(url).hostname or ""

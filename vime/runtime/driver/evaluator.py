@@ -3,33 +3,42 @@
 import asyncio
 from dataclasses import dataclass
 
+from vime.runtime.driver.archive import Archive
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.driver.step import Step
-from vime.runtime.rollout.metrics import mean_reward
+from vime.runtime.output.metrics import Metrics
+from vime.runtime.rollout.metrics import evaluation_metrics
 from vime.runtime.rollout.scheduler import Scheduler
 from vime.runtime.rollout.session import Task
-from vime.spec.models.inputs import Eval
+from vime.runtime.system.errors import JobError
+from vime.spec.models.inputs import EvalSet
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    settings: Eval | None
     inputs: Inputs
     scheduler: Scheduler
+    archive: Archive
 
     def is_due(self, step: Step) -> bool:
-        if self.settings is None:
+        if (settings := self.inputs.job.eval) is None:
             return False
-        return step.is_due(self.settings.every) if step.number else self.settings.at_start
+        return step.is_due(settings.every) if step.number or step.is_last else settings.at_start
 
     async def evaluate(self, step: Step) -> None:
         """Runs all sets at once, so that the engines do not idle through each one's longest responses."""
+        assert self.inputs.job.eval
         with step.timing("eval"):
-            step.metrics |= await asyncio.gather(*map(self._score, self.inputs.eval_sets))
+            scoring = (self._score(step.number, *each) for each in self.inputs.job.eval.sets.items())
+            for metrics in await asyncio.gather(*scoring):
+                step.metrics |= metrics
 
-    async def _score(self, name: str) -> tuple[str, float]:
-        assert self.settings is not None
-        data, reward = self.inputs.eval_sets[name]
+    async def _score(self, step: int, name: str, settings: EvalSet) -> Metrics:
+        data = self.inputs.eval_sets[name]
         # The same seeds at every step, so that a change in the score is a change in the model.
-        task, prompts = Task(f"eval {name}", self.settings, reward), (data[row] for row in range(len(data)))
-        return f"eval/{name}", mean_reward(await self.scheduler.generate(task, prompts))
+        groups = await self.scheduler.generate(Task(f"eval {name}", settings), (data[row] for row in range(len(data))))
+        self.archive.save_evaluation(name, step, groups)
+        errors = [sequence.sample.reward_error for group in groups for episode in group for sequence in episode]
+        if all(errors) and not self.inputs.job.trains:
+            raise JobError(f"the reward has failed on every sample of {name}, so there is no score. First, {errors[0]}")
+        return evaluation_metrics(self.inputs.job, name, settings, groups)

@@ -6,17 +6,16 @@ from collections import Counter
 from itertools import takewhile
 from statistics import fmean
 
-from vime.runtime.algorithm.columns import with_text
 from vime.runtime.algorithm.functions import ADVANTAGE, FILTER, POLICY_LOSS
-from vime.runtime.batching.sequence import ScoredGroup, is_filtered, samples_of_episodes
+from vime.runtime.batching.sequence import ScoredGroup, is_filtered, samples_of_episodes, sequences_of
 from vime.runtime.output.metrics import Metrics, is_number
-from vime.runtime.rewards import built_in_scorer
+from vime.runtime.rewards.scorers import SCORERS
 from vime.runtime.sample import Group, Sample, samples_of
 from vime.runtime.system.errors import JobError
 from vime.spec.models import Job
 
 FLAT_STEPS = UNTRAINED_STEPS = 3
-SHOWN_CHARACTERS = 200
+SHOWN_CHARACTERS, EXAMINED_GROUPS = 200, 32
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ class FlatGroupsWatch:
         self.num_flat += 1
         if self.num_flat == self.next_warning:
             self.next_warning *= 4
-            shown, best = with_text(groups)[0][0][0], self.highest if self.lowest < self.highest else None
+            shown, best = groups[0][0][0], self.highest if self.lowest < self.highest else None
             log.warning(
                 f"for {self.num_flat} steps, all samples of each prompt have scored alike, so the rewards "
                 f"teach nothing. Likely cause: {_cause_of_flat_groups(self.job, groups, best)}. A response that "
@@ -65,8 +64,10 @@ def why_not_filled(job: Job, step: int, groups: list[ScoredGroup]) -> str:
 
 def _cause_of_flat_groups(job: Job, groups: list[Group], best: float | None = None) -> str:
     """`best` is the highest reward so far, if there have been lower ones."""
-    by_prompt = list(map(samples_of, with_text(groups)))
-    samples, scorer = [sample for group in by_prompt for sample in group], built_in_scorer(job.reward)
+    by_prompt = list(map(samples_of, groups[:EXAMINED_GROUPS]))
+    samples = [sample for group in by_prompt for sample in group]
+    reward, *others = (source.reward for source in job.sources.values())
+    scorer = SCORERS[reward] if isinstance(reward, str) and all(other == reward for other in others) else None
     if all(len(group) == 1 for group in by_prompt):
         return "a prompt has only one sample; raise rollout.samples_per_prompt"
     if scorer and all(sample.reward for sample in samples):
@@ -78,7 +79,7 @@ def _cause_of_flat_groups(job: Job, groups: list[Group], best: float | None = No
     if scorer and fmean(scorer.find_answer(sample.response) is None for sample in samples) > 0.5:
         if not scorer.is_asked_for(samples[0].prompt):
             return f"the prompts do not ask for {scorer.wants}; add that with data.prompt_suffix"
-        return f"most responses lack what {job.reward} reads, which is {scorer.wants}"
+        return f"most responses lack what {reward} reads, which is {scorer.wants}"
     if all(len({sample.response for sample in group}) == 1 for group in by_prompt):
         return "a prompt's responses are all the same; raise rollout.temperature"
     if scorer and not any(sample.reward for sample in samples):
@@ -86,6 +87,22 @@ def _cause_of_flat_groups(job: Job, groups: list[Group], best: float | None = No
     if scorer:
         return "each prompt is either too easy or too hard for this model"
     return "the reward does not tell these responses apart; try it on a few by hand"
+
+
+class PenaltyLimitWatch:
+    """Warns once if an episode's turns together pass the limit at which the length penalty stops growing."""
+
+    def __init__(self, job: Job) -> None:
+        self.limit = job.rollout.max_response_tokens
+        self.is_on = bool(job.rollout.generate and job.algorithm.overlong and job.algorithm.overlong.penalty)
+
+    def record(self, groups: list[ScoredGroup]) -> None:
+        if self.is_on and (longest := max(each.num_generated_tokens for each in sequences_of(groups))) > self.limit:
+            self.is_on = False
+            log.warning(
+                f"a sample has {longest:,} tokens from the model over all its turns, and algorithm.overlong gives its "
+                f"whole penalty from {self.limit:,} on; raise rollout.max_response_tokens to a whole episode's length"
+            )
 
 
 class UntrainedStepsWatch:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from vime.runtime.algorithm.schedule import learning_rate
 from vime.runtime.algorithm.step import train_step
 from vime.runtime.driver.agreement import GapWatch
-from vime.runtime.driver.guards import UntrainedStepsWatch
+from vime.runtime.driver.guards import PenaltyLimitWatch, UntrainedStepsWatch
 from vime.runtime.driver.step import Step
 from vime.runtime.driver.trainers import TrainerGroup
 from vime.runtime.output.metrics import Metrics
-from vime.runtime.rollout.metrics import algorithm_metrics, rollout_metrics
+from vime.runtime.rollout.metrics import rollout_metrics
 from vime.runtime.system.heartbeat import waiting_for
 from vime.spec.job_file import JobFile
 
@@ -20,6 +20,7 @@ class Learner:
         self.compiled, self.trainer = compiled, trainer
         self.trained = start  # the last step that the weights include
         self._watches = UntrainedStepsWatch(start.num_steps, earlier), GapWatch(compiled.job)
+        self._penalty_watch = PenaltyLimitWatch(compiled.job)
 
     def steps_to_do(self) -> Iterator[Step]:
         """Each step's clock starts where the last one's stopped, so that the steps' times add up to the job's."""
@@ -28,8 +29,8 @@ class Learner:
 
     async def train(self, step: Step) -> None:
         lr = learning_rate(self.compiled.job.train.optimizer, step.number, step.num_steps)
-        step.metrics |= rollout_metrics(step.groups, version=step.number - 1)
-        step.metrics |= algorithm_metrics(self.compiled.job, step.groups)
+        step.metrics |= rollout_metrics(self.compiled.job, step.groups, version=step.number - 1)
+        self._penalty_watch.record(step.groups)
         with waiting_for(f"the training of step {step.number}"):
             step.metrics |= await train_step(self.trainer, self.compiled, step.groups, lr)
         step.metrics["peak_memory_bytes"] = await self.trainer.peak_memory()

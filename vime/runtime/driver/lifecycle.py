@@ -5,6 +5,7 @@ import logging
 from contextlib import closing
 
 from vime.runtime.driver import agreement
+from vime.runtime.driver.archive import Archive
 from vime.runtime.driver.evaluator import Evaluator
 from vime.runtime.driver.guards import why_not_filled
 from vime.runtime.driver.handover import Handover
@@ -23,7 +24,6 @@ from vime.runtime.output.journal import Journal
 from vime.runtime.output.metrics import Metrics, drop_metrics_after, read_metrics
 from vime.runtime.output.paths import Output
 from vime.runtime.rollout.buffer import Buffer
-from vime.runtime.rollout.episodes import EpisodeRunner
 from vime.runtime.rollout.scheduler import Scheduler, StepNotFilled
 from vime.runtime.system.errors import JobError, JobStopped
 from vime.runtime.system.records import update_status
@@ -60,14 +60,16 @@ async def run_job(
     learner = Learner(compiled, trainer, restored, earlier)
     handover = Handover(trainer, engines, job.is_colocated)
     saver = Saver(job, start, trainer, scheduler, journal)
-    evaluator = Evaluator(job.eval, inputs, scheduler)
+    archive = Archive(job, journal)
+    evaluator = Evaluator(inputs, scheduler, archive)
     stop = Stop(stop_request, LOOKAHEAD_PATIENCE_SECONDS if job.checkpoint else 0)
     try:
-        with closing(scheduler):
+        with closing(archive), closing(scheduler):
             await handover.weights_to_engines(start.step)
             await _require_same_model(compiled, scheduler, handover, stop)
             await _complete_line(learner.trained, written, evaluator, journal, stop)
-            await train(scheduler, learner, handover, saver, evaluator, journal, stop)
+            saver.keep_if_best(learner.trained)
+            await train(scheduler, learner, handover, saver, archive, evaluator, journal, stop)
     except JobStopped:
         return Verdict("stopped", await saver.save_at_stop(learner.trained))
     except StepNotFilled as error:
@@ -77,9 +79,23 @@ async def run_job(
         raise JobError(f"{cause}\n{await saver.save_everything(learner.trained)}") from None
     finally:
         await saver.wait_after_failure(learner.trained)
+    saver.prune()
     await handover.devices_to_trainer()
     await saver.write_model(learner.trained)
     return Verdict("succeeded", f"{learner.trained.number} steps are done; the model is in {output.model}")
+
+
+async def run_evaluation(inputs: Inputs, engines: EnginePool, journal: Journal, stop_request: asyncio.Event) -> Verdict:
+    """The whole of a job with `train.steps: 0`. The engines have loaded the weights themselves."""
+    scheduler = Scheduler(inputs.episodes_on(engines), inputs.source, Buffer(inputs.job, 0), steps_done=0)
+    archive, step = Archive(inputs.job, journal), Step(0, num_steps=0)
+    try:
+        with closing(archive), closing(scheduler):
+            await Stop(stop_request, 0).cancels(Evaluator(inputs, scheduler, archive).evaluate(step))
+    except JobStopped:
+        return Verdict("stopped", "the evaluation was not finished")
+    journal.record(*step.end())
+    return Verdict("succeeded", f"the evaluation is done; its scores are in {journal.output.metrics}")
 
 
 def _resumed_scheduler(job: Job, inputs: Inputs, engines: EnginePool, start: Manifest) -> Scheduler:
@@ -87,10 +103,8 @@ def _resumed_scheduler(job: Job, inputs: Inputs, engines: EnginePool, start: Man
     saved = Output.of(job).checkpoint(start.step)
     is_unchanged = start.step and Manifest.read(saved).accepted_changes == start.accepted_changes
     buffer = Buffer(job, start.data_position, load_lookahead(saved, start.step - 1) if is_unchanged else [])
-    episodes = EpisodeRunner(job, inputs.tokenizer, engines, inputs.generate)
-    return Scheduler(
-        episodes, inputs.reward, inputs.source, buffer, start.step, start.metrics.get("filtered_groups", 0)
-    )
+    filtered_share = start.metrics.get("filtered_groups", 0)
+    return Scheduler(inputs.episodes_on(engines), inputs.source, buffer, start.step, filtered_share)
 
 
 async def _require_same_model(compiled: JobFile, scheduler: Scheduler, handover: Handover, stop: Stop) -> None:

@@ -1,5 +1,6 @@
 """The training loop."""
 
+from vime.runtime.driver.archive import Archive
 from vime.runtime.driver.evaluator import Evaluator
 from vime.runtime.driver.handover import Handover
 from vime.runtime.driver.learner import Learner
@@ -14,6 +15,7 @@ async def train(
     learner: Learner,
     handover: Handover,
     saver: Saver,
+    archive: Archive,
     evaluator: Evaluator,
     journal: Journal,
     stop: Stop,
@@ -26,9 +28,10 @@ async def train(
         step.num_steps = scheduler.num_steps
 
         await saver.wait(step)  # for the previous step's checkpoint, which was written while the engines generated
+        await archive.wait(step)
         with step.timing("sync"):
             await handover.devices_to_trainer()
-        with step.timing("train"):
+        with step.timing("train"), archive.saving(step):
             await learner.train(step)
 
         if scheduler.has_lookahead:
@@ -41,6 +44,7 @@ async def train(
 
         if evaluator.is_due(step):
             await stop.cancels(evaluator.evaluate(step))
+        saver.keep_if_best(step)
         if step.is_last:
             await saver.wait(step)
         journal.record(*step.end())

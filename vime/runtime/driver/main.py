@@ -18,7 +18,7 @@ import ray
 from vime.runtime.driver.engines import EngineGroup
 from vime.runtime.driver.guards import FlatGroupsWatch
 from vime.runtime.driver.inputs import Inputs
-from vime.runtime.driver.lifecycle import run_job
+from vime.runtime.driver.lifecycle import run_evaluation, run_job
 from vime.runtime.driver.stop import StoppableLoop
 from vime.runtime.driver.trainers import TrainerGroup
 from vime.runtime.engines.pool import EnginePool
@@ -43,13 +43,13 @@ log = logging.getLogger("vime.driver")
 
 async def drive(compiled: JobFile, start: Manifest, attempt: str, stop: asyncio.Event) -> Verdict:
     job, output = compiled.job, Output.of(compiled.job)
-    log.info(f"starting {job.rollout.backend} and {job.train.backend} with {job.model.path}")
+    log.info(f"starting {job.rollout.backend}{f' and {job.train.backend}' * job.trains} with {job.model.path}")
     trainer, servers = TrainerGroup(compiled), EngineGroup(compiled)
     checkpoint = output.checkpoint(start.step) if start.step else None
 
     async def start_trainer() -> None:
         await trainer.create()
-        if not job.is_colocated:
+        if job.trains and not job.is_colocated:
             await trainer.start(checkpoint)
 
     starting = asyncio.gather(servers.start(), start_trainer())
@@ -68,6 +68,8 @@ async def drive(compiled: JobFile, start: Manifest, attempt: str, stop: asyncio.
                 listeners = [tracking.record, FlatGroupsWatch(job).record]
                 num_steps = inputs.source.num_steps(start.step, start.data_position)
                 with closing(Journal(output, attempt, start.step, num_steps, listeners)) as journal:
+                    if not job.trains:
+                        return await run_evaluation(inputs, engines, journal, stop)
                     return await run_job(compiled, inputs, trainer, engines, journal, start, stop)
 
     return await _unless_an_engine_dies(learn(), servers)

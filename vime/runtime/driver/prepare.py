@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from vime.runtime.output.checkpoints.resume import Start, decide
+from vime.runtime.output.checkpoints.rewind import rewind
 from vime.runtime.output.checkpoints.store import discard_partials
 from vime.runtime.output.metrics import drop_metrics_after
 from vime.runtime.output.paths import Output
@@ -29,7 +30,11 @@ def check_start(job: Job, flags: list[str], *, verifies: bool = True) -> Start |
         "accepts_changes": "--accept-changes" in flags,
         "is_restart": "--restart" in flags,
     }
-    start = retry_storage(root, lambda: decide(job, **wishes, verifies=verifies))
+    from_step = next((int(flag.partition("=")[2]) for flag in flags if flag.startswith("--from-step=")), None)
+    if from_step is not None and (wishes["is_fresh"] or not job.trains):
+        other = "--fresh starts from step 1" if job.trains else "with train.steps: 0 this job loads none"
+        raise JobError(f"--from-step resumes from a checkpoint, and {other}; leave one out")
+    start = retry_storage(root, lambda: decide(job, **wishes, verifies=verifies, from_step=from_step))
     if start.is_finished:
         if read_json(root / STATUS).get("state") in ("starting", "running"):  # killed at the very end
             update_status(root, state="succeeded", reason=f"the model is in {model}")
@@ -50,6 +55,8 @@ def prepare(job_file: Path, flags: list[str]) -> Verdict | None:
     for folder, why in start.damaged.items():
         aside = folder.rename(unused_path(folder.with_name(f"damaged-{folder.name}")))
         print(f"warning: the checkpoint {folder.name} is damaged ({why}); it is now {aside}")
+    if start.goes_back and (later := rewind(output, step)):
+        print(f"going back to step {step}; the later results are now in {later}")
     if step:
         drop_metrics_after(output.metrics, step)
         print(f"resuming from step {step}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import ChainMap
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from vime.runtime.output.checkpoints import store
 from vime.runtime.output.checkpoints.lookahead import save_lookahead
 from vime.runtime.output.checkpoints.manifest import Manifest
 from vime.runtime.output.journal import Journal
+from vime.runtime.output.metrics import is_number
 from vime.runtime.rollout.scheduler import Scheduler
 from vime.runtime.system.heartbeat import report_background_work_done, waiting_for
 from vime.spec.models import Job
@@ -30,13 +32,44 @@ class Saver:
         # A thread with an event loop of its own, so that a hook that blocks or hangs cannot hold a checkpoint up.
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
+        self._last_begun = start.step
+        self._metric = job.checkpoint.best if job.checkpoint else None
+        self._best = best.value if self._metric and (best := store.best_checkpoint(self.output, self._metric)) else None
+        self._has_warned = False
 
     def is_due(self, step: Step) -> bool:
         return self.job.checkpoint is not False and step.is_due(self.job.checkpoint.every)
 
     def begin(self, step: Step) -> None:
         """Starts the checkpoint of the last trained step. Call `wait` before the trainer does anything else."""
+        self._last_begun = step.number
         self._writing = self._thread.submit(asyncio.run, self._write(self._manifest(step), self.scheduler.lookahead))
+
+    def keep_if_best(self, step: Step) -> None:
+        """Starts a checkpoint that is not due, if the step has the highest `checkpoint.best` so far."""
+        if not (self._metric and step.number):
+            return
+        if not is_number(value := step.metrics.get(self._metric, math.nan)):
+            self._warn_if_never_reported(step)
+        elif self._best is None or value > self._best:
+            self._best = value
+            if self._last_begun != step.number:
+                self.begin(step)
+
+    def _warn_if_never_reported(self, step: Step) -> None:
+        """Lint cannot know the names of a reward function's parts."""
+        family = str(self._metric).partition("reward/")[0] + "reward/"
+        was_measured = "reward/" in str(self._metric) and (family == "reward/" or "eval_seconds" in step.metrics)
+        if was_measured and self._best is None and not self._has_warned:
+            self._has_warned = True
+            parts = ", ".join(name for name in step.metrics if name.startswith(family)) or "no part"
+            log.warning(f"checkpoint.best is {self._metric}, but the reward has reported {parts}; correct the name")
+
+    def prune(self) -> None:
+        """Call it at the end. The last step's score may have come after its checkpoint, and beaten an older one."""
+        if self.job.checkpoint and self._metric:
+            self.journal.require_ownership()
+            store.prune(self.output, self.job.checkpoint)
 
     async def wait(self, step: Step) -> None:
         """Waits for the checkpoint that is being written, if any, on `step`'s clock. Raises if the write failed."""
@@ -71,7 +104,10 @@ class Saver:
         if not step.number:
             return saved
         await self.write_model(step)
-        return f"{f'{saved}. ' if self.job.checkpoint else ''}The model of step {step.number} is in {self.output.model}"
+        model = f"The model of step {step.number} is in {self.output.model}"
+        if self.job.checkpoint:
+            return f"{saved}. {model}"
+        return f"{model}. Without checkpoints the job cannot resume, but a new one can start from that as model.path"
 
     async def write_model(self, step: Step) -> None:
         self.journal.require_ownership()
@@ -90,7 +126,7 @@ class Saver:
             save_lookahead(folder, lookahead)
         manifest.seal(folder, ChainMap(*checksums))
         self.journal.require_ownership()
-        store.commit_checkpoint(self.output, folder, manifest.step, self.job.checkpoint.keep)
+        store.commit_checkpoint(self.output, folder, manifest.step, self.job.checkpoint)
         log.debug(f"saved {self.output.checkpoint(manifest.step)}")
         report_background_work_done()
 

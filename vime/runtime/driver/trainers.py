@@ -9,12 +9,11 @@ import ray
 
 from vime.runtime.batching.sequence import Floats, Shares, UpdateResult
 from vime.runtime.driver.actors import Actor
+from vime.runtime.output.checkpoints.store import TRAINER
 from vime.runtime.system.errors import CrashError
 from vime.runtime.trainers.base import Residency
 from vime.runtime.transports.endpoint import Endpoint
 from vime.spec.job_file import JobFile
-
-_SUBFOLDER = "trainer"  # of a checkpoint
 
 
 class TrainerGroup:
@@ -32,7 +31,7 @@ class TrainerGroup:
     async def start(self, checkpoint: Path | None) -> None:
         self.replicas = await self._call("start", self.actors[0].address)
         if checkpoint:
-            await self._call("load", checkpoint / _SUBFOLDER)
+            await self._call("load", checkpoint / TRAINER)
 
     async def connect(self, engines: list[Endpoint]) -> None:
         await self._call("connect", engines)
@@ -51,7 +50,7 @@ class TrainerGroup:
 
     async def save(self, checkpoint: Path) -> list[dict[Path, int]]:
         """Returns each rank's checksums."""
-        return await self._call("save", checkpoint / _SUBFOLDER)
+        return await self._call("save", checkpoint / TRAINER)
 
     async def write_model(self, folder: Path) -> None:
         await self._call("write_model", folder)

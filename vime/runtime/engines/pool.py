@@ -116,14 +116,14 @@ class EnginePool:
         await self._set_state("/resume")
 
     @asynccontextmanager
-    async def updating(self, version: int | None = None) -> AsyncIterator[None]:
+    async def updating(self, version: int) -> AsyncIterator[None]:
         """Wraps the sending of weights. After a failure the engines stay paused: their weights are a mixture."""
         async with self.paused():
             # These two are not retried: an engine refuses the same one twice.
             await asyncio.gather(*(self._post(each, sending.START, sending.START_BODY) for each in self.endpoints))
             yield
             await asyncio.gather(*(self._post(each, sending.FINISH, None) for each in self.endpoints))
-            self.version = self.version if version is None else version
+            self.version = version
 
     async def _set_state(self, route: str) -> None:
         """Posts to every engine, on a route that is safe to repeat."""

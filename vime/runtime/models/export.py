@@ -34,11 +34,17 @@ _TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _LICENCE = re.compile(r"(licen[cs]e|copying|notice|use_policy)(-[a-z0-9-]+)?(\.txt|\.md)?", re.IGNORECASE)
 
 
-def write_model(tensors: Iterable[tuple[str, Tensor]], job: Job, chat_template: str | None, folder: Path) -> None:
+def write_model(
+    tensors: Iterable[tuple[str, Tensor]],
+    job: Job,
+    chat_template: str | None,
+    folder: Path,
+    file_bytes: int = FILE_BYTES,
+) -> None:
     """Writes the weights, and the other files of `model.path` with the job's overrides and `chat_template`."""
     original = model_folder(job.model.path)
     folder.mkdir(parents=True, exist_ok=True)
-    files = _write_weights(tensors, folder)
+    files = _write_weights(tensors, folder, file_bytes)
     config = overridden(read_config(original), job.model.config_overrides)
     config |= {name: job.model.dtype for name in ("dtype", "torch_dtype") if name in config}
     _write_json(folder / "config.json", config)
@@ -56,20 +62,20 @@ def write_model(tensors: Iterable[tuple[str, Tensor]], job: Job, chat_template: 
     _write_json(folder / "generation_config.json", _generation_config(job, tokenizer))
 
 
-def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> set[str]:
+def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int) -> set[str]:
     """Writes safetensors files, a few gigabytes at a time, and their index. Returns the files' names."""
     weight_map: dict[str, str] = {}
     total_size = 0
-    # Copies: safetensors refuses tensors that share memory, as a layer's experts do.
-    on_host = ((name, tensor.to("cpu", copy=True)) for name, tensor in tensors)
-    for number, bucket in enumerate(buckets(on_host, FILE_BYTES), 1):
+    # A view is copied: safetensors refuses tensors that share memory, as a layer's experts do.
+    on_host = ((name, each.to("cpu", copy=each.untyped_storage().nbytes() != each.nbytes)) for name, each in tensors)
+    for number, bucket in enumerate(buckets(on_host, file_bytes), 1):
         report_progress("writing the final model")
         file = f"model-{number:05}.safetensors"
         save_file(dict(bucket), folder / file, {"format": "pt"})
         weight_map |= {name: file for name, _ in bucket}
         total_size += sum(tensor.nbytes for _, tensor in bucket)
         bucket.clear()
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    index = {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(weight_map.items()))}
     _write_json(folder / _INDEX, index)
     return set(weight_map.values())
 

@@ -10,11 +10,9 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from vime.runtime.data.sources import all_sources
 from vime.runtime.output.paths import Output
 from vime.runtime.system.logs import JOB_LOG, Log
 from vime.spec.models import Job
-from vime.spec.models.inputs import CustomReward
 
 step_log = logging.getLogger("vime.steps")  # on a terminal, the progress bar replaces it
 
@@ -44,8 +42,7 @@ def progress_bar(steps_done: int, num_steps: int) -> tqdm:  # type: ignore[type-
 
 
 def _hook_packages(job: Job) -> set[str]:
-    rewards = (source.reward.function for source in all_sources(job) if isinstance(source.reward, CustomReward))
-    return {function.partition(".")[0] for function in [job.rollout.generate, *rewards] if function}
+    return {function.partition(".")[0] for function in [job.rollout.generate, *job.reward_functions] if function}
 
 
 class _ToJobLog(logging.Handler):

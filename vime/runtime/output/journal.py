@@ -4,9 +4,8 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 
-from vime.runtime.algorithm.columns import with_text
 from vime.runtime.output.console import progress_bar, step_log
-from vime.runtime.output.metrics import Metrics, append_metrics
+from vime.runtime.output.metrics import Metrics, append_metrics, evaluated_sets
 from vime.runtime.output.paths import Output
 from vime.runtime.sample import Group, samples_of
 from vime.runtime.system import records, storage
@@ -48,7 +47,7 @@ class Journal:
             self.bar.set_postfix_str(f"reward {metrics['reward']:z.2f}", refresh=False)
             self.bar.total = num_steps
             self.bar.update(step - self.bar.n)
-        if scores := [f"{name} {value:z.3f}" for name, value in metrics.items() if name.startswith("eval/")]:
+        if scores := [_score(metrics, f"eval/{name}") for name in evaluated_sets(metrics)]:
             log.info(f"step {step}  {'  '.join(scores)}")
         for listener in self.listeners:
             listener(metrics, groups)
@@ -56,7 +55,7 @@ class Journal:
     def _keep_samples(self, step: int, groups: list[Group]) -> None:
         lines = [
             {"prompt": s.prompt, "response": s.response, "label": s.label, "reward": s.reward, "status": s.status.value}
-            for group in with_text(groups)[:PROMPTS_KEPT]
+            for group in groups[:PROMPTS_KEPT]
             for s in samples_of(group)[:SAMPLES_KEPT]
         ]
         storage.retry_storage(self.output.samples, lambda: self.output.samples.mkdir(exist_ok=True))
@@ -65,3 +64,8 @@ class Journal:
 
     def close(self) -> None:
         self.bar.close()
+
+
+def _score(metrics: Metrics, name: str) -> str:
+    rows = metrics.get(f"{name}/rows")  # a line of an earlier release has none
+    return f"{name} {metrics[name]:z.3f}" + (f" ({rows:,} rows)" if rows else "")

@@ -12,10 +12,16 @@ from vime.runtime.system.storage import retry_storage, write_whole
 Metrics = dict[str, Any]
 
 PHASES = ("rollout", "train", "sync", "save", "eval")  # of a step; each has its <phase>_seconds
+SOLVED = 1.0  # the least reward of a correct sample
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) <= sys.float_info.max
+
+
+def evaluated_sets(line: Metrics) -> list[str]:
+    """The names of the evaluation sets that have a score in this line."""
+    return [name.removeprefix("eval/") for name in line if name.startswith("eval/") and name.count("/") == 1]
 
 
 def append_metrics(path: Path, metrics: Metrics) -> None:

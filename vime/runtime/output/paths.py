@@ -1,5 +1,6 @@
 """Where a run's results live."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -35,6 +36,18 @@ class Output:
     @property
     def samples(self) -> Path:
         return self.root / "samples"
+
+    @property
+    def rollouts(self) -> Path:
+        return self.root / "rollouts"
+
+    def rollouts_of(self, step: int, eval_set: str | None = None) -> Path:
+        return self.rollouts / f"{f'eval-{eval_set}-' if eval_set else ''}step-{step}.parquet"
+
+    def saved_rollouts(self) -> dict[tuple[str | None, int], Path]:
+        """The files in rollouts/ by their evaluation set, which is None for training, and their step."""
+        names = (re.fullmatch(r"(?:eval-(.+)-)?step-(\d+)\.parquet", path.name) for path in self.rollouts.glob("*"))
+        return {(name[1], int(name[2])): self.rollouts / name[0] for name in names if name}
 
     @property
     def logs(self) -> Path:

@@ -30,7 +30,7 @@ class Refused(Exception):
 
 
 class RewardService:
-    def __init__(self, url: str, token: str | None = None) -> None:
+    def __init__(self, url: str, token: str | None = None, timeout: float | None = None) -> None:
         """`token` is the name of the secret that is sent as a bearer token."""
         try:
             self.url = URL(url)
@@ -38,6 +38,7 @@ class RewardService:
             self.name = str(self.url.origin())
         except ValueError:
             raise JobError("the reward's url has no valid host and port; correct it") from None
+        self.timeout = timeout or TIMEOUT_SECONDS
         self._token_name, self._token = token, _read_token(token) if token else None
         parts = [self._token, self.url.user, self.url.password, *self.url.query.values(), *self.url.parts[1:]]
         raw_parts = re.split(r"[/?&=@:]", url)
@@ -61,7 +62,7 @@ class RewardService:
             except Unavailable as error:
                 cause = str(error)
             except TimeoutError:
-                cause, timeouts = f"no answer within {TIMEOUT_SECONDS:g} s", timeouts + 1
+                cause, timeouts = f"no answer within {self.timeout:g} s", timeouts + 1
                 if timeouts > 1 and await self._is_up():
                     log.warning(f"{self.name} timed out twice on a sample, but answers others; it scores 0")
                     return 0.0
@@ -81,7 +82,7 @@ class RewardService:
             self._session = aiohttp.ClientSession(
                 trust_env=True,
                 headers={"Content-Type": "application/json"},
-                timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS),
+                timeout=aiohttp.ClientTimeout(total=self.timeout),
                 middlewares=[self._with_token] if self._token else [],
             )
         try:
@@ -142,11 +143,11 @@ def _read_token(name: str) -> str:
     return token
 
 
-def _reward_in(text: str) -> float | None:
+def _reward_in(text: str) -> float | dict[str, Any] | None:
+    """The reply's number, or its map if that has one."""
     try:
         value = json.loads(text)
     except ValueError:
         return None
-    if isinstance(value, dict):
-        value = value.get("reward", value.get("score"))
-    return value if isinstance(value, int | float) else None
+    number = value.get("reward", value.get("score")) if isinstance(value, dict) else value
+    return value if isinstance(number, int | float) else None

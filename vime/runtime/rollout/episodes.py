@@ -8,6 +8,7 @@ from typing import Any
 
 from vime.runtime.data.dataset import Prompt
 from vime.runtime.engines.pool import EnginePool
+from vime.runtime.rewards.build import Scorers
 from vime.runtime.rollout.codec import Codec
 from vime.runtime.rollout.hook_args import HookArgs
 from vime.runtime.rollout.session import CALLING_SESSION, Progress, Session, Task
@@ -18,20 +19,23 @@ from vime.spec.models import Job
 
 
 class EpisodeRunner:
-    def __init__(self, job: Job, tokenizer: Any, engines: EnginePool, generate: Hook) -> None:
+    def __init__(self, job: Job, tokenizer: Any, engines: EnginePool, generate: Hook, scorers: Scorers) -> None:
         self.job, self.codec, self.engines, self.generate = job, Codec(job, tokenizer), engines, generate
+        self.scorers = scorers
         self._sessions: OrderedDict[str | None, Session] = OrderedDict()  # those under way, oldest first
         self.args = HookArgs(job, self.codec, self._sessions)
         self.progress = Progress(self._likely_stall)
 
     async def run(self, task: Task, prompt: Prompt, index: int) -> tuple[Episode, int]:
         """Returns the scored samples, and the version of the weights that generated their oldest token."""
-        CALLING_SESSION.set(session := Session(self.job, self.codec, self.engines, self.progress, task, prompt, index))
+        scorer = self.scorers.of(prompt.reward)
+        session = Session(self.job, self.codec, self.engines, self.progress, task, prompt, scorer, index)
+        CALLING_SESSION.set(session)
         await asyncio.sleep(0)  # the event loop sees the mark from here on
         session_id, place = f"{task.name}, episode {index}", (index, index // task.settings.samples_per_prompt, index)
-        label, metadata, messages = copy.deepcopy((prompt.label, prompt.metadata, prompt.messages))
+        label, metadata, messages, row = copy.deepcopy((prompt.label, prompt.metadata, prompt.messages, prompt.row))
         sample = Sample(*place, prompt.text, label, list(prompt.tokens), metadata=metadata, messages=messages)
-        sample.session_id = session_id
+        sample.session_id, sample.row, sample.source = session_id, row, prompt.source
         self._sessions[session_id] = session
         try:
             episode = await session.run(self.generate, self.args, sample)

@@ -4,19 +4,21 @@ import asyncio
 import copy
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
-from vime.runtime.models.tokenizer import tokenizer_of
+from vime.runtime.models.tokenizer import load_tokenizer, read_chat_template
+from vime.runtime.rewards.scorers import SCORERS
 from vime.runtime.rollout.codec import Codec
 from vime.runtime.rollout.session import CALLING_SESSION, Session
 from vime.runtime.sample import Messages, Sample
 from vime.runtime.system.errors import JobError
 from vime.spec.models import Job
-from vime.spec.models.inputs import CustomReward
+from vime.spec.models.rewards import CustomReward
 
 # Where slime's and upstream's hooks find the engines.
 _ROUTER_NAMES = re.compile(r"(\w+_)?router_(ip|port)|use_\w+_router")
+_load_once = cache(load_tokenizer)
 
 
 class HookArgs:
@@ -41,7 +43,7 @@ class HookArgs:
         return self._session_of(sample).insert(sample, text)
 
     def branch(self, sample: Sample, prompt: str | Messages | None = None) -> Sample:
-        """A copy of the sample or, given a prompt, a new sample with the same label and metadata."""
+        """A copy of the sample or, given a prompt, a new sample with the same row, label and metadata."""
         if prompt is None:
             return copy.deepcopy(sample)
         chat = self._codec.chat
@@ -49,15 +51,23 @@ class HookArgs:
             (text,) = chat.render([messages := chat.messages(prompt)])
         except ValueError as error:
             raise ValueError(f"the prompt given to args.branch {error}") from None
-        label, metadata = copy.deepcopy((sample.label, sample.metadata))
+        label, metadata, row = copy.deepcopy((sample.label, sample.metadata, sample.row))
         place, tokens = (sample.index, sample.group_index, sample.group_id), chat.encode(text)
-        return Sample(*place, text, label, tokens, metadata=metadata, messages=messages, session_id=sample.session_id)
+        new = Sample(*place, text, label, tokens, metadata=metadata, messages=messages, row=row)
+        new.source, new.session_id = sample.source, sample.session_id
+        return new
 
-    async def score(self, sample: Sample | list[Sample]) -> Any:
-        """Applies the job's reward, or the evaluation set's. A list gives a list."""
+    async def score(self, sample: Sample | list[Sample], reward: str | None = None) -> Any:
+        """Applies the reward of the sample's data, or the built-in one that is named. A list gives a list."""
         if isinstance(sample, list):
-            return list(await asyncio.gather(*(self._session_of(each).score(self, each) for each in sample)))
-        return await self._session_of(sample).score(self, sample)
+            return list(await asyncio.gather(*(self.score(each, reward) for each in sample)))
+        if reward is None:
+            return await self._session_of(sample).score(self, sample)
+        if reward not in SCORERS:
+            raise ValueError(f"args.score has no reward {reward!r}; use one of {', '.join(SCORERS)}")
+        if problem := SCORERS[reward].label_problem(sample.label):
+            raise ValueError(f"{reward} cannot score it: {problem}; check data.label_key")
+        return await SCORERS[reward].score(self, sample)
 
     def __getattr__(self, name: str) -> Any:
         if _ROUTER_NAMES.fullmatch(name):
@@ -69,26 +79,38 @@ class HookArgs:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copies a hook's own attributes. The engines and the tokenizer stay shared."""
-        twin, shared = copy.copy(self), ("job", "tokenizer", "_codec", "_sessions")
+        twin, shared = object.__new__(type(self)), ("job", "tokenizer", "_codec", "_sessions")
         own = {name: value for name, value in vars(self).items() if name not in shared}
-        vars(twin).update(copy.deepcopy(own, memo))
+        vars(twin).update(vars(self) | copy.deepcopy(own, memo))
         return twin
 
 
+class NeedsEngines(RuntimeError):
+    pass
+
+
 class ArgsWithoutEngines(HookArgs):
-    """The `args` of a reward that is called outside a run. The tokenizer is loaded when it is first used."""
+    """The `args` of a reward that is called in a worker process, or outside a run.
+
+    The tokenizer is loaded when it is first used.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
         vars(self).update(_settings(job))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.job,)
+
     @cached_property
     def tokenizer(self) -> Any:
-        return tokenizer_of(self.job.model)
+        return _load_once(self.job.model.path, read_chat_template(self.job.model))
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_codec", "_sessions"):
-            raise RuntimeError("it needs the engines, which only a job has; try this reward with `vime rehearse`")
+            raise NeedsEngines(
+                "it needs the engines, which only a job's driver has; set `processes: 0`, and try `vime rehearse`"
+            )
         return super().__getattr__(name)
 
 

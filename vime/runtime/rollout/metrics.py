@@ -1,34 +1,87 @@
 """The metrics that scored groups give. They include the groups that dynamic sampling has filtered."""
 
+import math
+from collections import defaultdict
 from statistics import fmean
 
 import numpy as np
 
 from vime.runtime.algorithm.advantages import length_penalties
-from vime.runtime.batching.sequence import ScoredGroup, is_filtered, sequences_of
-from vime.runtime.output.metrics import Metrics
+from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, is_filtered, sequences_of
+from vime.runtime.output.metrics import SOLVED, Metrics
 from vime.runtime.sample import Sample
 from vime.spec.models import Job
+from vime.spec.models.inputs import EvalSet
 
 
-def mean_reward(groups: list[ScoredGroup]) -> float:
-    """An episode counts once, however many samples it has."""
-    return fmean(fmean(s.sample.reward or 0.0 for s in episode) for group in groups for episode in group)
-
-
-def rollout_metrics(groups: list[ScoredGroup], version: int) -> Metrics:
+def rollout_metrics(job: Job, groups: list[ScoredGroup], version: int) -> Metrics:
     """`version` is that of the weights that are about to be trained on these groups."""
     sequences = sequences_of(groups)
     return {
-        "reward": mean_reward(groups),
+        "reward": _mean_reward(groups),
         "flat_groups": fmean(len({s.sample.reward for s in sequences_of([group])}) == 1 for group in groups),
         "response_tokens": fmean(sequence.num_generated_tokens for sequence in sequences),
-        "truncated": fmean(sequence.sample.status is Sample.Status.TRUNCATED for sequence in sequences),
+        "truncated": _truncated_share(sequences),
         "staleness": version - min(sequence.version for sequence in sequences),
+        **_reward_details(job, sequences),
+        **_by_source(job, groups),
+        **_of_algorithm(job, groups),
     }
 
 
-def algorithm_metrics(job: Job, groups: list[ScoredGroup]) -> Metrics:
+def evaluation_metrics(job: Job, name: str, settings: EvalSet, groups: list[ScoredGroup]) -> Metrics:
+    sequences = sequences_of(groups)
+    solved = [sum(_episode_reward(episode) >= SOLVED for episode in group) for group in groups]
+    size = settings.samples_per_prompt
+    details = {
+        "rows": len(groups),
+        "truncated": _truncated_share(sequences),
+        **{f"pass@{k}": fmean(pass_at(k, size, count) for count in solved) for k in settings.pass_sizes},
+        **_reward_details(job, sequences),
+    }
+    return {f"eval/{name}": _mean_reward(groups)} | {f"eval/{name}/{key}": value for key, value in details.items()}
+
+
+def pass_at(k: int, num_samples: int, num_correct: int) -> float:
+    """The unbiased estimate of pass@k: the chance that k of the samples include a correct one."""
+    return 1 - math.comb(num_samples - num_correct, k) / math.comb(num_samples, k)
+
+
+def _episode_reward(episode: list[TrainSequence]) -> float:
+    return fmean(sequence.sample.reward or 0.0 for sequence in episode)
+
+
+def _mean_reward(groups: list[ScoredGroup]) -> float:
+    """An episode counts once, however many samples it has."""
+    return fmean(_episode_reward(episode) for group in groups for episode in group)
+
+
+def _truncated_share(sequences: list[TrainSequence]) -> float:
+    return fmean(sequence.sample.status is Sample.Status.TRUNCATED for sequence in sequences)
+
+
+def _reward_details(job: Job, sequences: list[TrainSequence]) -> Metrics:
+    """Each named part's mean over the samples that have it, and the failures that `on_error` has scored."""
+    parts = defaultdict(list)
+    for sequence in sequences:
+        for name, value in sequence.sample.reward_parts.items():
+            parts[name].append(value)
+    metrics: Metrics = {f"reward/{name}": fmean(parts[name]) for name in sorted(parts)}
+    if any(isinstance(reward.on_error, float) for reward in job.custom_rewards.values()):
+        metrics["reward_failures"] = sum(sequence.sample.reward_error is not None for sequence in sequences)
+    return metrics
+
+
+def _by_source(job: Job, groups: list[ScoredGroup]) -> Metrics:
+    metrics: Metrics = {}
+    for name in job.data.mixed:
+        own = [group for group in groups if group[0][0].sample.source == name]
+        metrics[f"source/{name}/share"] = len(own) / len(groups)
+        metrics |= {f"source/{name}/reward": _mean_reward(own)} if own else {}
+    return metrics
+
+
+def _of_algorithm(job: Job, groups: list[ScoredGroup]) -> Metrics:
     """Those of dynamic sampling and of the length penalty, if the job has them."""
     metrics: Metrics = {}
     if job.algorithm.dynamic_sampling:

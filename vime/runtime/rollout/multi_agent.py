@@ -32,9 +32,8 @@ class Settings(BaseModel, from_attributes=True, allow_inf_nan=False):
 
 def check_settings(job: Job) -> None:
     given = job.rollout.generate_args
-    rewards = [job.reward, *(entry.reward for entry in (job.eval.sets.values() if job.eval else ()))]
     unread = [name for name in given if name not in Settings.model_fields]
-    if unread and not any(getattr(reward, "function", None) for reward in rewards):
+    if unread and not job.reward_functions:
         known = ", ".join(Settings.model_fields)
         raise JobError(f"rollout.generate_args has {unread[0]}, but multi_agent reads only {known}")
     try:

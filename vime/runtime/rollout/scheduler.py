@@ -16,7 +16,6 @@ from vime.runtime.rollout.group_filter import GroupFilter
 from vime.runtime.rollout.session import Task
 from vime.runtime.sample import Episode
 from vime.runtime.system.errors import JobError
-from vime.runtime.system.hooks import Hook
 
 EPISODES_PER_ENGINE = 512
 
@@ -46,13 +45,12 @@ class Scheduler:
     def __init__(
         self,
         episodes: EpisodeRunner,
-        reward: Hook,
         source: PromptSource,
         buffer: Buffer,
         steps_done: int,
         filtered_share: float = 0,
     ) -> None:
-        self.episodes, self.reward, self.buffer, self.steps_done = episodes, reward, buffer, steps_done
+        self.episodes, self.buffer, self.steps_done = episodes, buffer, steps_done
         self.source = source.starting_at(buffer.position + len(buffer))
         self.overlap, self._filter = int(episodes.job.train.overlap), GroupFilter(episodes.job, filtered_share)
         self._first_step, self._first_position = steps_done + 1, buffer.position
@@ -167,7 +165,7 @@ class Scheduler:
             while True:
                 while self._has_room():
                     step, index = self._place(position := self.source.position)
-                    task, prompt = Task(f"step {step}", self.episodes.job.rollout, self.reward), self.source.draw()
+                    task, prompt = Task(f"step {step}", self.episodes.job.rollout), self.source.draw()
                     tasks.create_task(deliver(position, prompt, await self._start_group(tasks, task, prompt, index)))
                 self._may_have_room.clear()
                 await self._may_have_room.wait()
@@ -183,7 +181,7 @@ class Scheduler:
     async def _run(self, task: Task, prompt: Prompt, index: int) -> tuple[list[TrainSequence], Episode]:
         samples, version = await self.episodes.run(task, prompt, index)
         is_needed = self._filter.needs_samples and not task.is_evaluation
-        return [sequence_of(sample, version) for sample in samples], samples if is_needed else []
+        return [sequence_of(sample, version, prompt.origin) for sample in samples], samples if is_needed else []
 
     async def _judged(self, prompt: Prompt, episodes: list[_Running]) -> ScoredGroup:
         results = [await episode for episode in episodes]

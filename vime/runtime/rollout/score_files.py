@@ -3,49 +3,47 @@
 import asyncio
 import math
 import os
-from collections.abc import Sequence
+from collections import Counter
+from contextlib import chdir
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import starmap
-from typing import Any
 
-from vime.runtime.data.chat import ChatFormat
 from vime.runtime.data.rows import Row, read_rows_or_errors
-from vime.runtime.rewards import built_in_scorer, reward_hook
+from vime.runtime.rewards.base import Score
+from vime.runtime.rewards.build import Scorers
+from vime.runtime.rewards.choice import leaves_for
+from vime.runtime.rewards.scorers import SCORERS
 from vime.runtime.rewards.service import REQUESTS_IN_FLIGHT
 from vime.runtime.rollout.hook_args import ArgsWithoutEngines
+from vime.runtime.rollout.saved_sample import compact, sample_of
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.hooks import add_python_path
 from vime.spec.models import Job
-from vime.spec.models.inputs import CustomReward
+from vime.spec.models.rewards import Reward
 from vime.spec.planning.paths import with_absolute_paths
 
 
 @dataclass(frozen=True)
-class Score:
-    row: Row
-    reward: float
-
-    @property
-    def saved_reward(self) -> float | None:
-        """The reward that the row has in its file."""
-        saved = self.row.columns.get("reward")
-        return float(saved) if isinstance(saved, int | float) and math.isfinite(saved) else None
+class Rescored:
+    origin: str
+    score: Score
+    saved_reward: float | None  # the one that the row has in its file
+    seen: str  # what the reward has found in the response, if its value has changed
 
     @property
     def has_changed(self) -> bool:
-        return self.saved_reward is not None and not math.isclose(self.reward, self.saved_reward)
+        return self.saved_reward is not None and not math.isclose(self.score.reward, self.saved_reward)
 
 
-Outcome = Score | JobError
+Outcome = Rescored | JobError
 
 
 def read_responses(path: str) -> list[Row | JobError]:
     """Reads a file's rows, with an error in place of each bad one. Raises only if there is no row at all."""
     rows: list[Row | JobError] = []
     try:
-        rows.extend(read_rows_or_errors(path))
+        rows.extend(row if isinstance(row, JobError) else compact(row) for row in read_rows_or_errors(path))
     except JobError as error:
         if not rows:
             raise
@@ -53,94 +51,73 @@ def read_responses(path: str) -> list[Row | JobError]:
     return rows
 
 
-class _SavedSample(Sample):
-    """A sample from a file. It is tokenized only if the reward reads its tokens, so most need no tokenizer."""
-
-    args: ArgsWithoutEngines
-
-    @cached_property
-    def prompt(self) -> str:  # type: ignore[override]
-        chat = ChatFormat(self.args.job.data, self.args.tokenizer)
-        return chat.render([chat.messages(self.messages, self.args.job.data.prompt_suffix)])[0]
-
-    @cached_property
-    def tokens(self) -> list[int]:  # type: ignore[override]
-        return self._encode(self.prompt) + self._encode(self.response)
-
-    @cached_property
-    def response_length(self) -> int:  # type: ignore[override]
-        return len(self._encode(self.response))
-
-    def __repr__(self) -> str:
-        """Without the tokens, so that printing a sample needs no tokenizer."""
-        return f"Sample(index={self.index}, response={self.response!r}, label={self.label!r}, ...)"
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self.args.tokenizer.encode(text, add_special_tokens=False))
-
-
-class Scorer:
+class FileScorer:
     def __init__(self, job: Job) -> None:
         """Gives the reward the variables and the import path that it has in the job."""
-        job = with_absolute_paths(job)
+        job, self._folder = with_absolute_paths(job), os.getcwd()  # a function may change it
         os.environ.update(job.env)
         add_python_path([*job.python_path, *filter(None, job.env.get("PYTHONPATH", "").split(os.pathsep))])
         self.job, self.args = job, ArgsWithoutEngines(job)
-        self.reward, self.built_in = reward_hook(job.reward), built_in_scorer(job.reward)
-        self._num_failed, self._has_answered = 0, False
+        self.scorers = Scorers(self.args)
+        self.scorers.of(job.reward)
+        self._slots = asyncio.Semaphore(REQUESTS_IN_FLIGHT)
+        self._num_failed, self._answered = Counter[str](), set[str]()  # by a row's URLs
 
-    async def score(self, rows: Sequence[Row | JobError]) -> list[Outcome]:
-        """One outcome for each row, in order. Call it once: it closes the reward."""
-        slots = asyncio.Semaphore(REQUESTS_IN_FLIGHT)
-
-        async def outcome(index: int, row: Row | JobError) -> Outcome:
-            try:
-                async with slots:
-                    return row if isinstance(row, JobError) else await self._score(index, row)
-            except JobError as error:
-                return error
-
+    async def score(self, paths: list[str]) -> list[list[Outcome]]:
+        """For each file, one outcome for each row, in order. Call it once: it closes the rewards."""
         try:
-            return await asyncio.gather(*starmap(outcome, enumerate(rows)))
+            with chdir(self._folder):
+                for path in paths:  # so that a wrong name is found before an hour of scoring
+                    next(read_rows_or_errors(path))
+            return [await self._score_file(path) for path in paths]
         finally:
-            await self.reward.close()
+            await self.scorers.aclose()
 
-    async def _score(self, index: int, row: Row) -> Score:
-        sample = self._sample(index, row)
-        if self._is_service_down:
-            raise JobError(f"{row.origin} was not sent, since {self.reward.name} failed on all earlier rows")
+    async def _score_file(self, path: str) -> list[Outcome]:
+        with chdir(self._folder):
+            rows = read_responses(path)
+        return await asyncio.gather(*starmap(self._outcome, enumerate(rows)))
+
+    async def _outcome(self, index: int, row: Row | JobError) -> Outcome:
         try:
-            value = await self.reward(row.origin, self.args, sample)
+            async with self._slots:
+                return row if isinstance(row, JobError) else await self._score(index, row)
+        except JobError as error:
+            return error
+
+    async def _score(self, index: int, row: Row) -> Rescored:
+        sample = sample_of(row, index, self.args)
+        reward = self._reward_of(sample.source, bool(row.get("is_evaluation")))
+        scorer, leaves = self.scorers.of(reward), list(leaves_for(reward, sample.row, row.origin))
+        for name in (leaf for leaf in leaves if isinstance(leaf, str)):
+            if problem := "it has no 'label'" if sample.label is None else SCORERS[name].label_problem(sample.label):
+                raise JobError(f"{row.origin} cannot be scored by {name}: {problem}")
+        # Each further row would wait a minute for a URL that has never answered.
+        urls = " ".join(url for leaf in leaves if (url := getattr(leaf, "url", None)))
+        if urls and urls not in self._answered and self._num_failed[urls] >= REQUESTS_IN_FLIGHT:
+            raise JobError(f"{row.origin} was not sent, since {scorer.name} failed on all earlier rows")
+        try:
+            score = await scorer.score(row.origin, self.args, sample)
         except JobError:
-            self._num_failed += 1
+            self._num_failed[urls] += 1
             raise
-        self._has_answered = True
-        return Score(row, self.reward.checked_reward(row.origin, value))
+        if score.error:
+            self._num_failed[urls] += 1
+        else:
+            self._answered.add(urls)
+        saved = row.columns.get("reward")
+        saved = float(saved) if isinstance(saved, int | float) and math.isfinite(saved) else None
+        return Rescored(row.origin, score, saved, "" if saved in (None, score.reward) else _seen(leaves, sample))
 
-    @property
-    def _is_service_down(self) -> bool:
-        """Whether the reward's URL has never answered. Each further row would wait a minute for it."""
-        is_service = isinstance(self.job.reward, CustomReward) and self.job.reward.url is not None
-        return is_service and not self._has_answered and self._num_failed >= REQUESTS_IN_FLIGHT
+    def _reward_of(self, source: str, is_evaluation: bool) -> Reward:
+        """The reward of the data source or the evaluation set of that name, or else the job's."""
+        own = (self.job.eval.sets if self.job.eval else {}) if is_evaluation else self.job.data.mixed
+        return own[source].reward if source in own else self.job.reward
 
-    def label(self, row: Row) -> Any:
-        """The column `label`, or else the one that the job's data has its labels in."""
-        return row.get("label" if "label" in row.columns else self.job.data.label_key)
 
-    def _sample(self, index: int, row: Row) -> Sample:
-        response, label, prompt = row.get("response"), self.label(row), row.get("prompt")
-        if not isinstance(response, str):
-            found = "no 'response'" if response is None else f"the response {response!r:.80}"
-            raise JobError(f'{row.origin} has {found}; give each row its text, as in {{"response": "...", "label": 7}}')
-        if self.built_in and (problem := "it has no 'label'" if label is None else self.built_in.label_problem(label)):
-            raise JobError(f"{row.origin} cannot be scored by {self.job.reward}: {problem}")
-        status = next((status for status in Sample.Status if status.value == row.get("status")), None)
-        sample = _SavedSample(index, label=label, response=response, metadata=row.metadata)
-        sample.args, sample.status = self.args, status or Sample.Status.COMPLETED
-        del sample.tokens, sample.response_length
-        if isinstance(prompt, list):
-            sample.messages = prompt
-            del sample.prompt
-        elif prompt is not None:
-            sample.prompt = str(prompt)
-        return sample
+def _seen(leaves: list[Reward], sample: Sample) -> str:
+    if len(leaves) > 1 or not isinstance(leaves[0], str):
+        return f"the response ends with {sample.response[-40:]!r}"
+    if (answer := (built_in := SCORERS[leaves[0]]).find_answer(sample.response)) is None:
+        return "no answer"
+    return f"answer {answer[:60]!r}, label {built_in.read_label(sample.label)[:60]!r}"

@@ -1,28 +1,32 @@
 """One episode: its seeds, its engine, its turns, and the version of the weights that generated them."""
 
 import asyncio
+import copy
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vime.runtime.data.dataset import Prompt
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.engines.router import Affinity
+from vime.runtime.rewards.base import Score, Scorer
 from vime.runtime.rollout.codec import Codec
 from vime.runtime.rollout.sampling import SamplingParams
 from vime.runtime.rollout.validation import checked_episode
 from vime.runtime.sample import Episode, Sample
+from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.system.hooks import Hook
 from vime.spec.models import Job
-from vime.spec.models.inputs import Eval
+from vime.spec.models.inputs import EvalSet
 from vime.spec.models.training import Rollout
 
 REPORT_SECONDS = 0.2
+MAX_REWARD_DEPTH = 8  # a reward may score other samples, but not without an end
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,11 @@ class Task:
     """What episodes are generated for: a step, or an evaluation set."""
 
     name: str  # decides the seeds, with the job's seed
-    settings: Rollout | Eval
-    reward: Hook
+    settings: Rollout | EvalSet
 
     @property
     def is_evaluation(self) -> bool:
-        return isinstance(self.settings, Eval)
+        return isinstance(self.settings, EvalSet)
 
 
 class Progress:
@@ -56,6 +59,11 @@ class Progress:
         report_progress(self._activity())
 
 
+class _Activity(NamedTuple):
+    name: str
+    may_block: bool  # the event loop
+
+
 @dataclass
 class Session:
     """Every generation and every reward of an episode goes through its session."""
@@ -66,11 +74,12 @@ class Session:
     progress: Progress
     task: Task
     prompt: Prompt
+    scorer: Scorer
     index: int  # among the task's episodes
     versions: list[int] = field(default_factory=list)  # for each turn, of the weights when it began
     _affinity: Affinity = field(default_factory=Affinity)
     _calls: Counter[int] = field(default_factory=Counter)  # by the hash of their prompt
-    _waiting_for: list[Hook] = field(default_factory=list)
+    _waiting_for: list[_Activity] = field(default_factory=list)
 
     @property
     def max_tokens(self) -> int:
@@ -93,19 +102,38 @@ class Session:
         """Calls a generate function, checks the samples that it returns, and scores those that have no reward."""
         origin, place = self.prompt.origin, (sample.index, sample.group_index, sample.group_id)
         extra = {"evaluation": self.task.is_evaluation} if "evaluation" in hook.parameters else {}
-        with self._inside(hook):
+        with self._inside(hook.name, not hook.is_built_in):
             result = await hook(origin, args, sample, self.sampling_params, **extra)
         episode = checked_episode(hook, origin, result, self.max_tokens, self.codec.vocabulary_size)
         for each in episode:
             each.index, each.group_index, each.group_id = place
-            is_scored = each.reward is not None
-            each.reward = hook.checked_reward(origin, each.reward) if is_scored else await self.score(args, each)
+            self._give_row(each)
+            if each.reward is None:
+                each.reward = await self.score(args, each)
+            else:  # it keeps the parts that args.score has given it
+                given = Score.of(hook.name, origin, each.reward)
+                parts = Score.of(hook.name, origin, each.reward_parts | {"reward": 0}).parts
+                each.reward, each.reward_parts = given.reward, parts | given.parts
         return episode
 
     async def score(self, args: Any, sample: Sample) -> float:
-        reward, origin = self.task.reward, self.prompt.origin
-        with self._inside(reward):
-            return reward.checked_reward(origin, await reward(origin, args, sample))
+        if (depth := _REWARD_DEPTH.get()) == MAX_REWARD_DEPTH:
+            raise JobError(
+                f"{self.scorer.name} calls args.score(sample), which calls it again; "
+                'name a built-in reward, as in `await args.score(sample, "math")`'
+            )
+        self._give_row(sample)
+        outer = _REWARD_DEPTH.set(depth + 1)
+        try:
+            with self._inside(self.scorer.name, self.scorer.may_block):
+                return (await self.scorer.score(self.prompt.origin, args, sample)).explain(sample)
+        finally:
+            _REWARD_DEPTH.reset(outer)
+
+    def _give_row(self, sample: Sample) -> None:
+        """A sample that a hook has built itself belongs to the episode's row."""
+        sample.source = self.prompt.source
+        sample.row = sample.row or copy.deepcopy(self.prompt.row)
 
     async def generate(self, sample: Sample, sampling_params: dict[str, Any], train: bool) -> Sample:
         params, temperature = SamplingParams.of(self.sampling_params, sampling_params), self.task.settings.temperature
@@ -119,7 +147,7 @@ class Session:
         if (room := min(params.max_new_tokens, self.max_tokens - len(before))) <= 0:
             sample.status = Sample.Status.TRUNCATED
             return sample
-        with self._inside(Hook("the engines' generation", self.engines.generate, is_built_in=True)):
+        with self._inside("the engines' generation", may_block=False):
             request = self._request(params, before, room)  # an evaluation goes first, since training waits for it
             completion = await self.engines.generate(before, request, self._affinity, is_urgent=self.task.is_evaluation)
         if sample.tokens is not before:
@@ -159,23 +187,24 @@ class Session:
         return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) >> 1
 
     @contextmanager
-    def _inside(self, hook: Hook) -> Iterator[None]:
-        self._waiting_for.append(hook)
+    def _inside(self, name: str, may_block: bool) -> Iterator[None]:
+        self._waiting_for.append(activity := _Activity(name, may_block))
         self._moved()
         try:
             yield
         finally:
-            self._waiting_for.remove(hook)
+            self._waiting_for.remove(activity)
         self._moved()
 
     def _moved(self) -> None:
-        if self._waiting_for and not self._waiting_for[-1].is_built_in:
+        if self._waiting_for and self._waiting_for[-1].may_block:
             report_progress(self.activity)  # at once: if the hook blocks the event loop, no later report is made
         self.progress.note()
 
 
 # Marks an episode's asyncio tasks, so that a stop can go before them. Samples carry their session by `session_id`.
 CALLING_SESSION: ContextVar[Session] = ContextVar("session")
+_REWARD_DEPTH = ContextVar("reward depth", default=0)
 
 
 def _extend(sample: Sample, tokens: list[int], text: str, log_probs: list[float], train: bool) -> None:

@@ -30,11 +30,27 @@ _DOCTOR = "from vime.cli.main import main; from vime.runtime.system.processes im
 def add_start_flags(parser: argparse.ArgumentParser) -> None:
     for flag, description in START_FLAGS.items():
         parser.add_argument(flag, dest="flags", action="append_const", const=flag, default=[], help=description)
+    parser.add_argument(
+        "--from-step",
+        dest="flags",
+        action="append",
+        type=_from_step_flag,
+        metavar="N",
+        help="go back to that step's checkpoint; later results move to previous/",
+    )
+
+
+def _from_step_flag(text: str) -> str:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a step's number")
+    return f"--from-step={int(text)}"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
-    start = actions.add_parser("start", prog="launch.sh", usage=f"launch.sh [{'] ['.join(START_FLAGS)}]")
+    start = actions.add_parser(
+        "start", prog="launch.sh", usage=f"launch.sh [{'] ['.join(START_FLAGS)}] [--from-step N]"
+    )
     stop = actions.add_parser("stop", prog="stop.sh", usage="stop.sh [--now]")
     for action in (start, stop):
         action.add_argument("--job", type=Path, required=True, help=argparse.SUPPRESS)

@@ -142,6 +142,8 @@ class Checkpoints:
 def prepare(config: NodeConfig, flags: list[str]) -> Verdict | None:
     """Decides whether this start begins, resumes or is refused. Returns a verdict if the job has already finished."""
     output, train, is_restart = config.output, config.job["train"], "--restart" in flags
+    if any(flag.startswith("--from-step") for flag in flags):
+        raise JobError("upstream's train.py resumes only from its newest checkpoint; leave out --from-step")
     learnt = _learnt(config)
     _model_config(config)
     if not Path(checkout := config.job["upstream"]["path"], "train.py").is_file():

@@ -4,8 +4,6 @@ import asyncio
 import importlib
 import inspect
 import logging
-import math
-import numbers
 import os
 import sys
 import tempfile
@@ -80,7 +78,10 @@ class Hook:
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise self._failure(origin, error) from None  # something that the hook awaited was cancelled
+            raise JobError(
+                f"{self._failure(origin, error)}: something that it awaited was cancelled. If episodes share a task, "
+                "await it through asyncio.shield, since dynamic sampling cancels those that it does not need"
+            ) from None
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:  # sys.exit and some libraries' time limits raise no Exception
@@ -106,18 +107,10 @@ class Hook:
         if not self.is_built_in:
             # The hook's own line says more than one deep in a library.
             frames = traceback.extract_tb(error.__traceback__)
-            file = getattr(getattr(self.function, "__code__", None), "co_filename", None)
+            file = getattr(getattr(inspect.unwrap(self.function), "__code__", None), "co_filename", None)
             frame = next((frame for frame in reversed(frames) if frame.filename == file), frames[-1])
             cause += "" if frame.filename == __file__ else f" ({frame.filename}:{frame.lineno})"
         return JobError(f"{self.name} failed on {origin}: {cause}")
-
-    def checked_reward(self, origin: str, value: Any) -> float:
-        if getattr(value, "ndim", None) == 0:
-            value = value.item()
-        if not isinstance(value, numbers.Real) or not math.isfinite(value):
-            fix = ", so return the one key's number that is to be learnt from" if isinstance(value, Mapping) else ""
-            raise JobError(f"{self.name} gave the reward {value!r:.200} on {origin}; it must be a finite number{fix}")
-        return float(value)
 
 
 @contextmanager

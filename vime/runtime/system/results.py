@@ -49,14 +49,18 @@ def move_aside(output: Path, staying: Collection[str] = ()) -> None:
     ]
     if not results:
         return
-    aside = unused_path(output / _ASIDE)
-    aside.mkdir()
+    aside = new_aside_folder(output)
     for path in results:
-        _move(path, aside / path.name)
+        move(path, aside / path.name)
     print(f"starting over; the earlier results are now in {aside}")
 
 
-def _move(source: Path, target: Path) -> None:
+def new_aside_folder(output: Path) -> Path:
+    (aside := unused_path(output / _ASIDE)).mkdir()
+    return aside
+
+
+def move(source: Path, target: Path) -> None:
     """Moves a file or folder. Of a mount point, such as checkpoints/ on its own disk, it moves the contents."""
     try:
         source.rename(target)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vime.spec.credentials import holds_credential, is_credential, is_random, suspicion_of
-from vime.spec.loading.tree import KeyPath, dotted
+from vime.spec.loading.tree import KeyPath, dotted, is_in_reward
 from vime.spec.models.base import Section
 from vime.spec.planning.environment import RUN_TIME_VARIABLES
 
@@ -14,7 +14,11 @@ _EXPORT = "under `secrets`, and export it where the job is launched"
 
 def takes_secret_name(path: KeyPath) -> bool:
     """Whether a key takes a secret's name. Users often paste the secret itself there."""
-    return path[:1] == ("secrets",) or path[-2:] == ("reward", "token")
+    return path[:1] == ("secrets",) or _is_reward_key(path, "token")
+
+
+def _is_reward_key(path: KeyPath, name: str) -> bool:
+    return is_in_reward(path) and path[-1] == name and path[-2] not in ("sum", "weights", "cases")
 
 
 def find_credentials(value: Any, path: KeyPath = (), name: str = "") -> Iterator[tuple[KeyPath, str]]:
@@ -48,12 +52,16 @@ def _is_exposed(text: str, path: KeyPath, name: str) -> bool:
 
 def unlisted_tokens(settings: dict[str, Any]) -> Iterator[KeyPath]:
     """Yields each reward `token` that is not in `secrets` and looks like the token itself."""
-    sets = settings.get("eval", {}).get("data", {})
-    for path, owner in [((), settings), *((("eval", "data", name), entry) for name, entry in sets.items())]:
-        reward = owner.get("reward") if isinstance(owner, dict) else None
-        token = reward.get("token", "") if isinstance(reward, dict) else ""
-        if is_credential("token", token) and token not in settings.get("secrets", ()):
-            yield (*path, "reward", "token")
+
+    def search(section: dict[str, Any], outer: KeyPath) -> Iterator[KeyPath]:
+        for name, value in section.items():
+            if isinstance(value, dict):
+                yield from search(value, (*outer, name))
+            elif _is_reward_key((*outer, name), "token") and is_credential("token", value) and value not in listed:
+                yield (*outer, name)
+
+    listed = settings.get("secrets", ())
+    return search(settings, ())
 
 
 def secrets_hint(path: KeyPath, text: str = "", is_upstream: bool = False) -> str:
@@ -61,7 +69,7 @@ def secrets_hint(path: KeyPath, text: str = "", is_upstream: bool = False) -> st
     place = dotted(path)
     if takes_secret_name(path):
         return f"write a variable's name in its place, such as SCORER_TOKEN; list that {_EXPORT}"
-    if "reward" in path[-2:-1] and path[0] in ("reward", "eval"):
+    if is_in_reward(path):
         in_function = "call the service from a reward function that reads os.environ"
         as_token = "" if is_upstream else f"set {dotted(path[:-1])}.token: SCORER_TOKEN for a bearer token, or "
         return f"take it out, and {as_token}{in_function}; list SCORER_TOKEN {_EXPORT}"

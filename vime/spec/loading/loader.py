@@ -14,7 +14,7 @@ from vime.spec.findings import MAX_FINDINGS, Finding, Position, SpecError, refus
 from vime.spec.loading.files import beside, read_text
 from vime.spec.loading.parser import MAX_DEPTH, MAX_VALUES, find_typo, parse
 from vime.spec.loading.placeholders import with_placeholders
-from vime.spec.loading.tree import Entry, KeyPath, YamlNode, dotted, merge
+from vime.spec.loading.tree import Entry, KeyPath, YamlNode, dotted, is_reward, merge
 from vime.spec.loading.validation import Fault, job_with_holes, validate
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
@@ -218,8 +218,10 @@ def _replace(node: YamlNode, path: KeyPath, depth: int, value: YamlNode) -> Yaml
         items = list(node.value)
         items[int(part)] = _replace(old.node, path, depth + 1, value)
         return YamlNode(node.position, items)
+    # A key that chooses the scorer replaces the reward. Any other, such as `timeout`, changes the one that is there.
+    is_new_reward = is_reward(path[:depth]) and (part in ("function", "url") or (part in ("sum", "by") and not old))
     old = old or Entry(value.position, YamlNode(value.position, None))
     entry = Entry(old.key_position, _replace(old.node, path, depth + 1, value))
-    if not isinstance(node.value, dict) or path[depth - 1 : depth] == ("reward",):
+    if not isinstance(node.value, dict) or is_new_reward:
         return YamlNode(value.position, {part: entry})
     return YamlNode(node.position, node.value | {part: entry})

@@ -17,10 +17,13 @@ _KEYS = {
     "model.config_overrides": "override_config hf_overrides rope_scaling rope_theta",
     "model.chat_template": "custom_chat_template",
     "data.path": "data.name train_files dataset",
+    "data.sources": "data.weights datasets",
     "data.max_prompt_tokens": "max_prompt_length prompt_length",
     "data.chat_template": "enable_thinking chat_template_kwargs",
     "reward": "reward_fn reward_model",
     "reward.function": "reward.path reward.name custom_reward_function",
+    "reward.processes": "reward.num_workers reward.workers",
+    "reward.by": "reward_fn_key",
     "rollout.backend": "rollout.name rollout.engine",
     "rollout.devices_per_engine": "rollout.tensor_parallel_size rollout.tensor_model_parallel_size rollout.tp",
     "rollout.prompts_per_step": "train_batch_size rollout.batch_size data.batch_size",
@@ -35,7 +38,7 @@ _KEYS = {
     "rollout.expert_parallel": "enable_expert_parallel",
     "rollout.engine_args": "engine_kwargs max_num_seqs max_num_batched_tokens enable_chunked_prefill",
     "train.backend": "strategy",
-    "train.steps": "total_training_steps max_steps",
+    "train.steps": "total_training_steps max_steps val_only eval_only",
     "train.epochs": "total_epochs",
     "train.samples_per_update": "ppo_mini_batch_size mini_batch_size train.batch_size",
     "train.max_tokens_per_device": "ppo_max_token_len_per_gpu ppo_micro_batch_size_per_gpu",
@@ -87,10 +90,11 @@ _KEYS = {
     "eval.samples_per_prompt": "eval.n eval.n_samples",
     "checkpoint.every": "save_freq",
     "checkpoint.keep": "max_actor_ckpt_to_keep",
+    "checkpoint.best": "save_best metric_for_best_model",
+    "save_rollouts": "rollout_data_dir validation_data_dir save_debug_rollout_data log_val_generations",
     "tracking": "logger report_to",
 }
 _BY_A_HOOK = "a function in rollout.generate can do it (docs/hooks.md)"
-_BY_A_REWARD = "a reward function can do it (docs/rewards.md)"
 # Each feature with its names, and what can be done instead.
 _MISSING_FEATURES = {
     "min-p sampling": ("min_p", ""),
@@ -112,14 +116,10 @@ _MISSING_FEATURES = {
         "dynamic_sampling.enable overlong.enable correction.enable",
         "a map or true turns the section on, and false turns it off",
     ),
-    "combined rewards": ("reward.sum reward.weights reward.by reward.cases reward.otherwise", _BY_A_REWARD),
-    "worker processes or time limit for a reward": ("reward.processes reward.timeout reward.on_error", _BY_A_REWARD),
-    "weighted data sources": ("data.sources data.weights", "data.path takes a list of files"),
+    "arguments for a reward function": ("reward_kwargs reward.kwargs", "it can read rollout.generate_args from `args`"),
     "root folder for paths": ("model.root data.root", "give whole paths"),
     "models with code of their own": ("trust_remote_code", ""),
     "Kubernetes or platform launch": ("kubernetes platform", "use cluster.nodes or cluster.slurm"),
-    "best checkpoint": ("checkpoint.best", "`checkpoint.keep: all` keeps each"),
-    "saving of all rollouts": ("save_rollouts rollout_data_dir", ""),
     "MLflow tracker": ("mlflow", "use tensorboard, wandb or swanlab"),
 }
 _OTHER_ESTIMATORS = ("gae", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "opo", "grpo_passk")

@@ -67,10 +67,19 @@ class YamlNode(NamedTuple):
         return self.value
 
 
+def is_reward(path: KeyPath) -> bool:
+    """Whether this is the key of the job's reward, or of a data source's or an evaluation set's."""
+    is_of_rows = len(path) == 4 and path[:2] in (("data", "sources"), ("eval", "data"))
+    return path[-1:] == ("reward",) and (len(path) == 1 or is_of_rows)
+
+
+def is_in_reward(path: KeyPath) -> bool:
+    return len(path) > 1 and (is_reward(path[:1]) or (len(path) > 4 and is_reward(path[:4])))
+
+
 def merge(base: YamlNode, over: YamlNode, path: KeyPath = ()) -> YamlNode:
     """Merges two trees. Maps merge, but a reward and any other value replace."""
-    is_reward = path[-1:] == ("reward",) and (len(path) == 1 or path[0] == "eval")
-    if is_reward or not (isinstance(base.value, dict) and isinstance(over.value, dict)):
+    if is_reward(path) or not (isinstance(base.value, dict) and isinstance(over.value, dict)):
         return over
     entries = base.value | over.value
     for key in base.value.keys() & over.value.keys():

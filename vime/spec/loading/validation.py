@@ -227,7 +227,8 @@ def _description(path: KeyPath) -> str:
 
 @cache
 def all_keys(path: KeyPath = ()) -> tuple[KeyPath, ...]:
-    return tuple(key for name in fields_at(path) for key in ((*path, name), *all_keys((*path, name))))
+    names = () if path[-1:] == ("otherwise",) else fields_at(path)  # a reward again, and so without an end
+    return tuple(key for name in names for key in ((*path, name), *all_keys((*path, name))))
 
 
 def _nearest_key(path: KeyPath) -> KeyPath | None:

@@ -11,11 +11,13 @@ from vime.spec.models.algorithm import Algorithm, Correction, default_buffer_tok
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.base import Section
 from vime.spec.models.cluster import Cluster, Container, Node, port_range
-from vime.spec.models.inputs import Eval, EvalSet
+from vime.spec.models.inputs import EVAL_SAMPLING, Eval, EvalSet, Rows, Source
+from vime.spec.models.outputs import SaveRollouts
 from vime.spec.models.training import Train
 from vime.spec.models.values import MAX_COUNT
 
 S = TypeVar("S", bound=Section)
+R = TypeVar("R", bound=Rows)
 
 MAX_PROMPT_TOKENS = 1024
 
@@ -30,12 +32,13 @@ def with_defaults(job: Job) -> Job:
     # Never below 1, so that a job with no room left is still a job that the rules can explain.
     prompt_tokens = max(context_tokens - response_tokens, 1) if context_tokens else MAX_PROMPT_TOKENS
     data = _fill(job.data, max_prompt_tokens=min(prompt_tokens, MAX_COUNT))
-    eval_tokens = job.eval.max_response_tokens if job.eval else None
+    evaluation = job.eval and _eval(job, job.eval)
     rollout = _fill(
         job.rollout,
         backend="vllm" if is_ascend else "transformers",
-        devices=train.devices if job.is_colocated else max(num_devices - train.devices, 1),
-        max_context_tokens=data.max_prompt_tokens + max(response_tokens, eval_tokens or 0),
+        devices=train.devices if job.is_colocated else max(num_devices - train.devices * job.trains, 1),
+        max_context_tokens=data.max_prompt_tokens
+        + max(response_tokens, evaluation.longest_response[1] if evaluation else 0),
     )
     known_model = find_preset(job.model.path)
     model = _fill(
@@ -49,13 +52,13 @@ def with_defaults(job: Job) -> Job:
         "cluster": cluster,
         "container": _container(job),
         "model": _fill(model, reference=model.weights),
-        "data": data,
+        "data": with_values(data, {"sources": data.sources and _with_inherited(job, data.sources, Source)}),
         "rollout": rollout,
         "train": train,
         "algorithm": _algorithm(job),
-        "eval": job.eval and _eval(job, job.eval),
+        "eval": evaluation,
     }
-    return job.model_copy(update=sections)
+    return _fill(job.model_copy(update=sections), save_rollouts=job.runtime == "bundled" and SaveRollouts())
 
 
 def default_correction(job: Job) -> Correction | bool:
@@ -131,15 +134,15 @@ def _algorithm(job: Job) -> Algorithm:
 
 
 def _eval(job: Job, evaluation: Eval) -> Eval:
-    inherited = {"prompt_key": job.data.prompt_key, "label_key": job.data.label_key, "reward": job.reward}
-    sets = {
-        name: _fill(entry if isinstance(entry, EvalSet) else EvalSet(path=entry), **inherited)
-        for name, entry in evaluation.data.items()
+    evaluation = _fill(evaluation, **{name: getattr(job.rollout, name) for name in EVAL_SAMPLING})
+    sampling = {name: getattr(evaluation, name) for name in EVAL_SAMPLING}
+    return with_values(evaluation, {"data": _with_inherited(job, evaluation.data, EvalSet, **sampling)})
+
+
+def _with_inherited(job: Job, entries: Mapping[str, Any], kind: type[R], **more: Any) -> dict[str, R]:
+    """Makes each entry a map, and gives it the job's columns, suffix and reward where it has none."""
+    inherited = {name: getattr(job.data, name) for name in ("prompt_key", "label_key", "prompt_suffix")}
+    return {
+        name: _fill(entry if isinstance(entry, kind) else kind(path=entry), **inherited, reward=job.reward, **more)
+        for name, entry in entries.items()
     }
-    return _fill(
-        evaluation.model_copy(update={"data": sets}),
-        temperature=job.rollout.temperature,
-        top_p=job.rollout.top_p,
-        top_k=job.rollout.top_k,
-        max_response_tokens=job.rollout.max_response_tokens,
-    )

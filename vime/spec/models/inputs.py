@@ -1,4 +1,4 @@
-"""The `model`, `data`, `reward` and `eval` sections."""
+"""The `model`, `data` and `eval` sections."""
 
 from typing import Annotated, Any, Literal
 
@@ -9,7 +9,8 @@ from vime.spec.families.overrides import overridden, override_refusals
 from vime.spec.families.presets import PRESETS, find_preset, preset_name
 from vime.spec.findings import nearest
 from vime.spec.models.architecture import Architecture
-from vime.spec.models.base import Section, derived, expected, key, matching, required
+from vime.spec.models.base import Section, derived, expected, key, required
+from vime.spec.models.rewards import Reward
 from vime.spec.models.values import (
     ANY_CASE,
     AS_MAP,
@@ -17,12 +18,11 @@ from vime.spec.models.values import (
     MAP_OR_SCALAR,
     Arguments,
     Count,
-    FunctionPath,
+    Name,
     NonEmptyText,
     Paths,
     Text,
     TopK,
-    VariableName,
 )
 
 
@@ -66,8 +66,31 @@ class Model(Section):
         return stated.model_copy(update={name: changed.get(name) for name in Architecture.model_fields})
 
 
+_PATH = "A file (.jsonl, .json, .parquet, .csv, .tsv, .arrow), a folder or a glob pattern; or a list of them."
+
+
+class Rows(Section):
+    """Files of prompts, and how they are read and scored: a source of training data, or an evaluation set."""
+
+    path: Paths = required(_PATH)
+    prompt_key: NonEmptyText = derived("The column with the prompt. Default: data.prompt_key.")
+    label_key: NonEmptyText = derived("The column with the answer. Default: data.label_key.")
+    prompt_suffix: Text = derived("Added to the last user message. Default: data.prompt_suffix.")
+    reward: Reward = derived("How these rows are scored. Default: the job's reward.")
+
+
+class Source(Rows):
+    weight: float | None = key(None, "Its share of the prompts, against the other weights. Default: its rows.", gt=0)
+
+
+_PathsAlone = Annotated[Paths, AS_SCALAR]
+
+
 class Data(Section):
-    path: Paths = required("A .jsonl or .parquet file, or a list of them.")
+    path: Paths | None = key(None, _PATH)
+    sources: dict[Name, Annotated[_PathsAlone | Annotated[Source, AS_MAP], MAP_OR_SCALAR]] | None = key(
+        None, "Instead of `path`: data to mix, by name. Each is a path, or a map of the keys below.", min_length=1
+    )
     prompt_key: NonEmptyText = key("prompt", "The column with the prompt: text, or a list of messages.")
     label_key: NonEmptyText = key("label", "The column with the answer; dotted for a nested one.")
     prompt_suffix: Text = key("", "Added to the last user message, to ask for the scorer's format.")
@@ -79,36 +102,35 @@ class Data(Section):
         "Longer rows are dropped, with a warning. Default: 1024, or what max_context_tokens leaves."
     )
 
-
-class CustomReward(Section):
-    function: FunctionPath | None = key(None, "`def score(args, sample)`, plain or async, by its dotted path.")
-    url: Annotated[str, matching(r"https?://[^\s/]\S*", "an http:// or https:// URL")] | None = key(
-        None, "A service that is sent each sample and answers with a number."
-    )
-    token: VariableName | None = key(None, "With `url`: the name of a secret, which is sent as a bearer token.")
+    @property
+    def mixed(self) -> dict[str, Source]:
+        """`sources` of a loaded job, in which every entry is a Source. Empty for a job with `path`."""
+        return {name: entry for name, entry in (self.sources or {}).items() if isinstance(entry, Source)}
 
 
-RewardName = Literal["math", "deepscaler", "dapo", "gsm8k", "last_number", "exact"]
-Reward = Annotated[Annotated[RewardName, ANY_CASE, AS_SCALAR] | Annotated[CustomReward, AS_MAP], MAP_OR_SCALAR]
+EVAL_SAMPLING = ("samples_per_prompt", "temperature", "top_p", "top_k", "max_response_tokens")
 
 
-class EvalSet(Section):
-    path: Paths = required("A .jsonl or .parquet file, or a list of them.")
-    prompt_key: NonEmptyText = derived("The column with the prompt. Default: data.prompt_key.")
-    label_key: NonEmptyText = derived("The column with the answer. Default: data.label_key.")
-    reward: Reward = derived("How this set is scored. Default: the job's reward.")
+class EvalSet(Rows):
+    samples_per_prompt: Count = derived("Default: eval.samples_per_prompt.")
+    temperature: Annotated[float, Field(ge=0)] = derived("Default: eval.temperature.")
+    top_p: float = derived("Default: eval.top_p.", gt=0, le=1)
+    top_k: TopK = derived("Default: eval.top_k.")
+    max_response_tokens: Count = derived("Default: eval.max_response_tokens.")
 
-
-SetName = Annotated[str, matching(r"\w[\w.-]*", "letters, digits, dots, hyphens and underscores")]
+    @property
+    def pass_sizes(self) -> list[int]:
+        """Each k for which pass@k is reported: 1, 2, 4... and all of a prompt's samples."""
+        return sorted({1 << power for power in range(self.samples_per_prompt.bit_length())} | {self.samples_per_prompt})
 
 
 class Eval(Section):
-    data: dict[SetName, Annotated[Annotated[Paths, AS_SCALAR] | Annotated[EvalSet, AS_MAP], MAP_OR_SCALAR]] = required(
-        "The sets by name: a path, or a map with path, prompt_key, label_key and reward.", min_length=1
+    data: dict[Name, Annotated[_PathsAlone | Annotated[EvalSet, AS_MAP], MAP_OR_SCALAR]] = required(
+        "The sets by name. Each is a path, or a map of the keys below.", min_length=1
     )
     every: Count = key(5, "Steps between evaluations. The last step is always evaluated.")
     at_start: bool = key(True, "Evaluate the starting weights too, as step 0.")
-    samples_per_prompt: Count = key(1, "Responses to each prompt.")
+    samples_per_prompt: Count = key(1, "Responses to each prompt. pass@k is reported for k up to this.")
     temperature: Annotated[float, Field(ge=0)] = derived("0 is greedy. Default: rollout.temperature.")
     top_p: float = derived("As rollout.top_p. Default: rollout.top_p.", gt=0, le=1)
     top_k: TopK = derived("As rollout.top_k. Default: rollout.top_k.")
@@ -118,3 +140,9 @@ class Eval(Section):
     def sets(self) -> dict[str, EvalSet]:
         """`data` of a loaded job, in which every entry is an EvalSet."""
         return {name: entry for name, entry in self.data.items() if isinstance(entry, EvalSet)}
+
+    @property
+    def longest_response(self) -> tuple[str, int]:
+        """The highest limit on a response, and the key that sets it."""
+        own = {f"eval.data.{name}.max_response_tokens": each.max_response_tokens for name, each in self.sets.items()}
+        return max({"eval.max_response_tokens": self.max_response_tokens, **own}.items(), key=lambda item: item[1])

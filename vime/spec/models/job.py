@@ -9,8 +9,9 @@ from vime.spec.models.algorithm import Algorithm
 from vime.spec.models.base import Section, derived, key, matching, required, section
 from vime.spec.models.cluster import Cluster, Container
 from vime.spec.models.hardware import HARDWARE, Hardware
-from vime.spec.models.inputs import Data, Eval, Model, Reward
-from vime.spec.models.outputs import Checkpoint, Tracking
+from vime.spec.models.inputs import Data, Eval, Model, Rows, Source
+from vime.spec.models.outputs import Checkpoint, SaveRollouts, Tracking
+from vime.spec.models.rewards import CustomReward, Reward, nested_rewards
 from vime.spec.models.training import Rollout, Train
 from vime.spec.models.values import (
     ANY_CASE,
@@ -66,7 +67,7 @@ class Job(Section):
     model: Model = required("The model to train.")
     data: Data = required("The prompts and their answers.")
     reward: Reward = required(
-        "math, deepscaler, dapo, gsm8k, last_number, exact, {function: my.module.score} or {url: ...}."
+        "math, deepscaler, dapo, gsm8k, last_number, exact, or a map with function, url, sum or by."
     )
     rollout: Rollout = section(Rollout, "How responses are generated.")
     train: Train = section(Train, "How the model is updated.")
@@ -74,6 +75,9 @@ class Job(Section):
     eval: Eval | None = key(None, "Held-out sets to score as the job runs.")
     checkpoint: Annotated[Off | Annotated[Checkpoint, AS_MAP], MAP_OR_SCALAR, SWITCH] = section(
         Checkpoint, "When to save, or false for never."
+    )
+    save_rollouts: Annotated[Off | Annotated[SaveRollouts, AS_MAP], MAP_OR_SCALAR, SWITCH] = derived(
+        "Save every sample in rollouts/, or false for none. Default: on, except with `runtime: upstream`."
     )
     tracking: Tracking = section(Tracking, "Where metrics go, besides metrics.jsonl.")
     python_path: tuple[NonEmptyText, ...] = key(
@@ -92,9 +96,47 @@ class Job(Section):
         return posixpath.join(self.output_root, self.name)
 
     @property
+    def trains(self) -> bool:
+        """With `train.steps: 0`, a job only evaluates, and has no trainer."""
+        return self.train.steps != 0
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The training data, by the key of its section. A job that only evaluates reads none."""
+        data = self.data
+        if not self.trains:
+            return {}
+        if data.path is None:
+            return {f"data.sources.{name}": source for name, source in data.mixed.items()}
+        shared = {name: getattr(data, name) for name in ("path", "prompt_key", "label_key", "prompt_suffix")}
+        return {"data": Source.model_construct(**shared, reward=self.reward)}
+
+    @property
+    def all_rows(self) -> dict[str, Rows]:
+        """The training data and the evaluation sets, by the key of each one's section."""
+        sets = self.eval.sets if self.eval else {}
+        return {**self.sources, **{f"eval.data.{name}": entry for name, entry in sets.items()}}
+
+    @property
+    def rewards(self) -> dict[str, Reward]:
+        """Every reward by its key, with the parts of sums and the cases. A copy of the job's is not repeated."""
+        own = {f"{key}.reward": rows.reward for key, rows in self.all_rows.items() if rows.reward != self.reward}
+        return dict(
+            each for key, reward in {"reward": self.reward, **own}.items() for each in nested_rewards(key, reward)
+        )
+
+    @property
+    def custom_rewards(self) -> dict[str, CustomReward]:
+        return {key: reward for key, reward in self.rewards.items() if isinstance(reward, CustomReward)}
+
+    @property
+    def reward_functions(self) -> list[str]:
+        return [reward.function for reward in self.custom_rewards.values() if reward.function]
+
+    @property
     def longest_context(self) -> int:
         """The most tokens in a prompt and response. Evaluation may allow longer responses than training."""
-        evaluation = self.data.max_prompt_tokens + self.eval.max_response_tokens if self.eval else 0
+        evaluation = self.data.max_prompt_tokens + self.eval.longest_response[1] if self.eval else 0
         return max(self.rollout.max_context_tokens, evaluation)
 
     @property
@@ -104,4 +146,4 @@ class Job(Section):
 
     @property
     def is_colocated(self) -> bool:
-        return self.placement == "colocated"
+        return self.placement == "colocated" and self.trains

@@ -1,4 +1,4 @@
-"""The `checkpoint` and `tracking` sections."""
+"""The `checkpoint`, `save_rollouts` and `tracking` sections."""
 
 from typing import Annotated, Any, Literal
 
@@ -23,6 +23,11 @@ class Checkpoint(Section):
         BeforeValidator(_count_or_all),
         WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": "all"}]}),
     ] = key(2, "How many of the newest to keep, or all.")
+    best: NonEmptyText | None = key(None, "A metric, such as eval/aime. The step with its highest value is kept too.")
+
+
+class SaveRollouts(Section):
+    every: Count = key(1, "Steps between those whose samples are saved. Every evaluation's are saved too.")
 
 
 class TensorBoard(Section):

@@ -95,7 +95,9 @@ Overlap = Annotated[bool | Annotated[int, Field(ge=0, le=MAX_COUNT)], WrapValida
 class Train(Section):
     backend: Annotated[Literal["megatron", "fsdp"], ANY_CASE] = derived("The trainer. Default: megatron; fsdp on cpu.")
     devices: Count = derived("Devices that train. Default: half of all; colocated, all.")
-    steps: Count | None = key(None, "How long to train. A step is one rollout and its updates.")
+    steps: int | None = key(
+        None, "How long to train. A step is one rollout and its updates. 0 only evaluates.", ge=0, le=MAX_COUNT
+    )
     epochs: Count | None = key(None, "How long to train, in passes over the data, instead of steps.")
     samples_per_update: Total = derived("Samples in an optimizer update. Default: all of a step's.")
     max_tokens_per_device: Count = key(8192, "A micro-batch's packing budget. It does not change the result.")

@@ -93,4 +93,5 @@ Size = Annotated[int, BeforeValidator(_bytes), PlainSerializer(format_size), Wit
 Arguments = Annotated[dict[str, Any], BeforeValidator(lambda value: _guessed(value))]
 DOTTED_PATH = r"[^\s./:]+(\.[^\s./:]+)+"
 VariableName = Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name: letters, digits and underscores")]
+Name = Annotated[str, matching(r"\w[\w.-]*", "letters, digits, dots, hyphens and underscores")]
 FunctionPath = Annotated[str, matching(DOTTED_PATH, "a dotted path, such as my_module.my_function")]

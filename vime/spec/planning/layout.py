@@ -93,7 +93,7 @@ class Layout(Section):
             )
             for index, (node, place) in enumerate(slots[start : start + job.rollout.devices : width])
         )
-        trainer = (Slot(node=node.name, device=node.devices[at]) for node, at in slots[: job.train.devices])
+        trainer = (Slot(node=node.name, device=node.devices[at]) for node, at in slots[: trainer_size(job)])
         return cls(
             nodes=nodes,
             trainer=tuple(trainer),
@@ -123,8 +123,12 @@ def nodes_of(job: Job) -> tuple[NodeLayout, ...]:
     )
 
 
+def trainer_size(job: Job) -> int:
+    return job.train.devices if job.trains else 0
+
+
 def first_engine_slot(job: Job) -> int:
-    return 0 if job.is_colocated else job.train.devices
+    return 0 if job.is_colocated else trainer_size(job)
 
 
 def devices_per_replica(job: Job) -> int:

@@ -178,10 +178,10 @@ def host(job: Job, shape: Architecture) -> Phase:
     return Phase.of("host", parts | {"processes": ranks * PROCESS_OVERHEAD})
 
 
-def checkpoint_bytes(job: Job, shape: Architecture) -> int:
+def checkpoint_bytes(job: Job, num_parameters: int) -> int:
     """A checkpoint's size. Megatron saves the weights and the optimizer's master copy, and FSDP only the latter."""
     weights = _item_size(job) if job.train.backend == "megatron" else 0
-    return count_parameters(shape).total * (MASTER_AND_ADAM_BYTES + weights)
+    return num_parameters * (MASTER_AND_ADAM_BYTES + weights)
 
 
 def _item_size(job: Job) -> int:
@@ -296,7 +296,7 @@ def is_estimated(job: Job) -> bool:
 def cache_of(job: Job) -> Cache | None:
     """Estimates an engine's KV cache. None if that is not possible, as with upstream's train.py."""
     shape, capacity = job.model.shape, job.hardware.device_memory
-    if not (shape and capacity and job.runtime == "bundled" and is_estimated(job)):
+    if not (shape and capacity and job.runtime == "bundled" and job.trains and is_estimated(job)):
         return None
     if not {"num_gpu_blocks_override", "decode_context_parallel_size"}.isdisjoint(engine_settings(job)):
         return None

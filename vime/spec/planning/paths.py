@@ -1,8 +1,10 @@
 """The paths that a job reads and writes, and the nodes that need them."""
 
 import os
+import re
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from vime.spec.job_file import JobFile
@@ -24,9 +26,9 @@ def with_absolute_paths(job: Job) -> Job:
     models = {f"model.{name}": getattr(job.model, name) for name in ("path", "weights", "reference")}
     paths |= {key: path for key, path in models.items() if is_folder(path)}
     values: dict[str, Any] = {key: _absolute(path) for key, path in paths.items() if path}
-    if job.eval:
-        sets = job.eval.sets.items()
-        values["eval.data"] = {name: with_values(entry, {"path": _absolute(entry.path)}) for name, entry in sets}
+    for key, entries in {"data.sources": job.data.mixed, "eval.data": job.eval and job.eval.sets}.items():
+        if entries:
+            values[key] = {name: with_values(each, {"path": _absolute(each.path)}) for name, each in entries.items()}
     return with_values(job, values)
 
 
@@ -41,12 +43,22 @@ def paths_by_key(key: str, paths: str | tuple[str, ...]) -> dict[str, str]:
     return {key: paths} if isinstance(paths, str) else {f"{key}.{at}": path for at, path in enumerate(paths)}
 
 
-def data_files(job: Job) -> Iterator[tuple[list[str], str]]:
-    yield from (([key], path) for key, path in paths_by_key("data.path", job.data.path).items())
-    for name, entry in job.eval.sets.items() if job.eval else ():
-        # A set is written as a map with a path, or as the path alone.
-        for key, path in paths_by_key(f"eval.data.{name}.path", entry.path).items():
-            yield [key, key.replace(f"{name}.path", name, 1)], path
+def data_paths(job: Job) -> Iterator[tuple[list[str], str]]:
+    """Yields each file, folder or pattern of data, with the keys under which it may be written."""
+    for section, rows in job.all_rows.items():
+        # A source or a set is written as a map with a path, or as the path alone.
+        for key, path in paths_by_key(f"{section}.path", rows.path).items():
+            yield [key, *[key.replace(f"{section}.path", section, 1)] * (section != "data")], path
+
+
+def is_pattern(path: str) -> bool:
+    return re.search(r"[*?[]", path) is not None
+
+
+def path_to_mount(path: str) -> str:
+    """A data path, or the folder that it searches if it is a pattern. The host's root is never mounted."""
+    parts = list(takewhile(lambda part: not is_pattern(part), PurePosixPath(path).parts))
+    return str(PurePosixPath(*parts)) if len(parts) > 1 else path
 
 
 def models_by_key(job: Job) -> dict[str, str]:
@@ -69,7 +81,7 @@ def node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
     if job.tracking.tensorboard and job.tracking.tensorboard.path:
         paths["tracking.tensorboard.path"] = job.tracking.tensorboard.path
     yield from (([key], path) for key, path in paths.items())
-    yield from data_files(job)
+    yield from data_paths(job)
 
 
 def imports_policy_loss(compiled: JobFile, node: str) -> bool:
@@ -88,7 +100,7 @@ def models_by_node(compiled: JobFile) -> dict[str, list[ModelNeed]]:
     job, layout, model = compiled.job, compiled.layout, compiled.job.model
     is_megatron = job.train.backend == "megatron"
     training, generating = ({role.node for role in roles} for roles in (layout.trainer, layout.engines))
-    loading = training if is_megatron else {layout.trainer[0].node}  # FSDP's first rank reads for all
+    loading = training if is_megatron else {slot.node for slot in layout.trainer[:1]}  # FSDP's first rank reads for all
     loaded = {model.weights: "model.weights"}
     if job.algorithm.kl_loss_coef:
         loaded.setdefault(model.reference, "model.reference")

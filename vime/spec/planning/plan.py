@@ -4,6 +4,7 @@ from typing import Any
 
 from vime.spec.models import Job
 from vime.spec.models.algorithm import Algorithm
+from vime.spec.models.rewards import Reward
 from vime.spec.planning import memory
 from vime.spec.planning.layout import Layout, longest_sample, stage_layers
 from vime.spec.rules import passes
@@ -24,7 +25,7 @@ def plan(job: Job) -> dict[str, Any]:
         "parameters": shape and memory.count_parameters(shape).total,
         "trainer": {
             "backend": job.train.backend,
-            "devices": job.train.devices,
+            "devices": len(layout.trainer),
             "parallel": {"data": layout.data_parallel, **parallel},
             "stage_layers": shape and stage_layers(job, shape.num_hidden_layers),
             "fused_kernels": job.train.fused_kernels and job.is_bundled_on_ascend,
@@ -38,6 +39,7 @@ def plan(job: Job) -> dict[str, Any]:
         },
         "nodes": _nodes(layout),
         "memory": phases(job),
+        "data": _data(job),
         "ports": layout.ports.model_dump(mode="json"),
         "algorithm": _algorithm(job.algorithm),
         "batch": {
@@ -68,6 +70,7 @@ def phases(job: Job) -> list[dict[str, Any]]:
     if job.is_colocated or memory.update_buffers(job, shape):
         found.append((memory.syncing(job, shape), device))
     found.append((memory.host(job, shape), job.cluster.host_memory))
+    found = found if job.trains else found[1:2]
     return [
         {"phase": phase.name, "total": phase.total, "capacity": capacity, "parts": phase.parts}
         for phase, capacity in found
@@ -79,6 +82,33 @@ def _algorithm(algorithm: Algorithm) -> dict[str, Any]:
     unread = {"clip_low", "clip_high", *(() if algorithm.policy_loss == "sapo" else ("sapo",))}
     settings = algorithm.model_dump(mode="json", exclude=unread, exclude_none=True)
     return settings | {"clip_range": list(algorithm.clip_range) if algorithm.has_clip_range else None}
+
+
+def _data(job: Job) -> list[dict[str, Any]]:
+    """Each source and evaluation set. Without weights a source's share follows its rows, which are not known here."""
+    total = sum(source.weight or 0 for source in job.sources.values())
+    shares = {key: source.weight and source.weight / total for key, source in job.sources.items()}
+    return [
+        {
+            "key": key,
+            "share": shares.get(key),
+            "samples_per_prompt": getattr(rows, "samples_per_prompt", job.rollout.samples_per_prompt),
+            "reward": _formula(rows.reward),
+        }
+        for key, rows in job.all_rows.items()
+    ]
+
+
+def _formula(reward: Reward) -> str:
+    if isinstance(reward, str):
+        return reward
+    if reward.sum:
+        weights = {name: f"{weight:g} x " for name, weight in (reward.weights or {}).items()}
+        return " + ".join(f"{weights.get(name, '')}{name} ({_formula(part)})" for name, part in reward.sum.items())
+    if reward.by:
+        cases = {**(reward.cases or {}), **({"otherwise": reward.otherwise} if reward.otherwise else {})}
+        return f"by {reward.by} ({'; '.join(f'{value}: {_formula(case)}' for value, case in cases.items())})"
+    return (reward.function or "a URL") + (f" in {reward.processes} processes" if reward.processes else "")
 
 
 def _nodes(layout: Layout) -> list[dict[str, Any]]:

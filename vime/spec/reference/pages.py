@@ -34,8 +34,8 @@ An **error** is a job that cannot work. A **warning** is one that probably shoul
 silence it. `vime explain RULE` prints a rule's section. The examples are flags for `vime lint`, on top of
 the spec that `vime init` prints."""
 # Their keys are listed once: under an item, and under `reward`.
-_ITEMS: dict[KeyPath, str] = {("cluster", "nodes"): "N", ("eval", "data"): "NAME"}
-_NOT_REPEATED = ("eval", "data", "NAME", "reward")
+_ITEMS: dict[KeyPath, str] = {("cluster", "nodes"): "N", ("data", "sources"): "NAME", ("eval", "data"): "NAME"}
+_NOT_REPEATED = {("data", "sources", "NAME", "reward"), ("eval", "data", "NAME", "reward"), ("reward", "otherwise")}
 
 
 def rule_page(page: Page) -> str:
@@ -84,7 +84,7 @@ def _rows(path: KeyPath) -> Iterator[str]:
     description = field.description.replace("<", "\\<")
     yield f"| `{dotted(path)}` | {default} | {description} |"
     inner = (*path, _ITEMS[path]) if path in _ITEMS else path
-    for name in () if path == _NOT_REPEATED else fields_at(inner):
+    for name in () if path in _NOT_REPEATED else fields_at(inner):
         yield from _rows((*inner, name))
 
 

@@ -15,7 +15,7 @@ def json_schema() -> dict[str, Any]:
     """Builds the schema. Only list items have required keys, since any file may leave a key to `extends`."""
     schema = Job.model_json_schema()
     properties = schema["properties"]
-    for name in ("container", "checkpoint"):
+    for name in ("container", "checkpoint", "save_rollouts"):
         properties[name]["oneOf"][0] = {"type": "boolean"}
     schema["$defs"]["Model"]["properties"]["architecture"]["examples"] = list(PRESETS)
     schema["properties"] = {"extends": dict(_EXTENDS), **properties}

@@ -78,8 +78,7 @@ def _run(job: Job, rules: Iterable[Rule], has_holes: bool = False) -> Iterator[t
             unsettled.add(rule.name)
             continue
         try:
-            applies = rule.runtime is None or rule.runtime == job.runtime
-            problems = list(islice(rule.check(job), MAX_FINDINGS)) if applies else []
+            problems = list(islice(rule.check(job), MAX_FINDINGS)) if rule.applies_to(job) else []
         except UNDECIDED:
             if not has_holes:
                 raise

@@ -25,8 +25,8 @@ def unused_algorithm_setting(job: Job) -> Problems:
     """The chosen algorithm would ignore a setting.
 
     The losses `ppo`, `gspo` and `cispo` read the clip range. Only `ppo` and `gspo` read `dual_clip`, and only
-    `sapo` reads `sapo`. Your own loss function gets none of them. `overlong` needs a penalty or a mask. A key
-    that has its default value is never reported.
+    `sapo` reads `sapo`. Your own loss function gets none of them. `overlong` needs a penalty or a mask. Keys
+    that change nothing from the preset are not reported; under `grpo`, `clip_low` alone also moves `clip_high`.
 
     Fails: algorithm={name: sapo, clip_high: 0.3}; train.samples_per_update=64
     Passes: algorithm={name: sapo}; train.samples_per_update=64
@@ -89,7 +89,8 @@ def clip_range(job: Job) -> Problems:
 
     GSPO's ratio is a geometric mean over a response, and stays much closer to 1 than a token's ratio. A range
     such as 0.2 almost never clips it. GSPO's own range, 0.0003 and 0.0004, clips many of the tokens under `ppo`
-    or `cispo`. `algorithm.name` sets the loss and its range together, and `policy_loss` only the loss.
+    or `cispo`, and CISPO's range almost none under `ppo`. `algorithm.name` sets the loss and its range together,
+    and `policy_loss` only the loss.
 
     Fails: algorithm.policy_loss=gspo; train.samples_per_update=64
     Passes: algorithm.name=gspo; train.samples_per_update=64
@@ -104,6 +105,8 @@ def clip_range(job: Job) -> Problems:
     else:
         keys = [key for key, clip in clips.items() if clip < _LEAST_TOKEN_CLIP]
         fault = f"suits gspo's ratio of a whole response, and would clip many tokens under {loss}"
+    if loss == "ppo" and algorithm.clip_low >= 1 and not keys:
+        keys, fault = [_CLIP_LOW], "suits cispo's weight, and would never clip a ratio from below under ppo"
     if keys:
         usual = preset("grpo" if loss == "ppo" else str(loss))
         hint = f"set {_CLIP_LOW}: {usual.clip_low:g} and {_CLIP_HIGH}: {usual.clip_high:g}"

@@ -62,19 +62,28 @@ class Rule(Page):
     check: RuleFunction
     after: tuple["Rule", ...]  # it is skipped unless these pass, since it would only repeat them
     runtime: Runtime | None
+    is_about_training: bool
+
+    def applies_to(self, job: Job) -> bool:
+        is_for_runtime = self.runtime is None or self.runtime == job.runtime
+        return is_for_runtime and (not self.is_about_training or job.trains)
 
 
 RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *severities: Severity, after: Iterable[Rule] = (), runtime: Runtime | None = None
+    *severities: Severity, after: Iterable[Rule] = (), runtime: Runtime | None = None, is_about_training: bool = False
 ) -> Callable[[RuleFunction], Rule]:
-    """Registers a rule under its function's name. With `runtime`, it applies to that runtime only."""
+    """Registers a rule under its function's name. With `runtime`, it applies to that runtime only.
+
+    A rule about training, as all on the trainer and the algorithm are, is skipped for a job that only evaluates.
+    """
 
     def register(check: RuleFunction) -> Rule:
         name, topic = check.__name__.replace("_", "-"), check.__module__.rpartition(".")[2]
-        RULES[name] = Rule(name, severities, topic, inspect.getdoc(check) or "", check, tuple(after), runtime)
+        text, needs_trainer = inspect.getdoc(check) or "", is_about_training or topic in ("trainer", "algorithm")
+        RULES[name] = Rule(name, severities, topic, text, check, tuple(after), runtime, needs_trainer)
         return RULES[name]
 
     return register

@@ -11,7 +11,7 @@ from vime.spec.rules.base import Problems, either, error, rule, warning
 from vime.spec.rules.models import config_override
 
 _RESPONSE, _CONTEXT = "rollout.max_response_tokens", "rollout.max_context_tokens"
-_PROMPT, _EVAL_RESPONSE = "data.max_prompt_tokens", "eval.max_response_tokens"
+_PROMPT = "data.max_prompt_tokens"
 
 
 @rule("error")
@@ -23,11 +23,29 @@ def job_length(job: Job) -> Problems:
     Fails: train.steps=200; train.epochs=2
     Passes: train.steps=null; train.epochs=2
     """
-    if job.train.steps and job.train.epochs:
+    if job.train.steps is not None and job.train.epochs:
         hint = "keep one; `steps: null` drops a value that a base file gives"
         yield error("train.epochs", "train.steps and train.epochs are both set", hint)
-    elif not job.train.steps and not job.train.epochs:
+    elif job.train.steps is None and not job.train.epochs:
         yield error("train.steps", "the job has no length", "set train.steps or train.epochs")
+
+
+@rule("error", after=[job_length])
+def evaluation_only(job: Job) -> Problems:
+    """A job with `train.steps: 0` has nothing to evaluate, or names weights that only a trainer would load.
+
+    Such a job starts only engines, which load `model.path`. To evaluate a checkpoint, export it first.
+
+    Fails: train.steps=0
+    Passes: train.steps=0; eval.data.aime=/data/aime.jsonl
+    """
+    if job.trains:
+        return
+    if not job.eval:
+        yield error("train.steps", "with 0 steps the job only evaluates, and it has no eval", "add eval.data, or train")
+    if job.model.weights != job.model.path:
+        message = "with 0 steps no trainer starts, so nothing would load model.weights"
+        yield error("model.weights", message, "remove it, and give the Hugging Face folder to evaluate in model.path")
 
 
 class IdenticalSamples(NamedTuple):
@@ -48,7 +66,7 @@ def identical_samples(job: Job) -> IdenticalSamples | None:
     return None
 
 
-@rule("error")
+@rule("error", is_about_training=True)
 def no_learning_signal(job: Job) -> Problems:
     """Every advantage would be 0.
 
@@ -68,7 +86,7 @@ def no_learning_signal(job: Job) -> Problems:
         yield error("rollout.temperature", message, "use about 1.0; eval.temperature may be 0")
 
 
-@rule("error", after=[no_learning_signal])
+@rule("error", after=[no_learning_signal], is_about_training=True)
 def update_size(job: Job) -> Problems:
     """A step's samples do not divide into whole updates.
 
@@ -117,7 +135,7 @@ def context_overflow(job: Job) -> Problems:
     prompt, context = job.data.max_prompt_tokens, job.rollout.max_context_tokens
     responses = {_RESPONSE: job.rollout.max_response_tokens}
     if job.eval:
-        responses[_EVAL_RESPONSE] = job.eval.max_response_tokens
+        responses.update([job.eval.longest_response])
     for key, response in responses.items():
         keys = [_CONTEXT, key, _PROMPT] if key == _RESPONSE else [key, _CONTEXT]
         if response >= context:
@@ -147,8 +165,8 @@ def beyond_positions(job: Job) -> Problems:
     is_overridden = "rope" in arguments or "max_position_embeddings" in arguments
     if not limit or context <= limit or is_overridden or job.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1":
         return
-    is_eval = job.eval and job.eval.max_response_tokens > job.rollout.max_response_tokens
-    keys = [_CONTEXT, _EVAL_RESPONSE if is_eval else _RESPONSE, _PROMPT]
+    eval_key, eval_tokens = job.eval.longest_response if job.eval else ("", 0)
+    keys = [_CONTEXT, eval_key if eval_tokens > job.rollout.max_response_tokens else _RESPONSE, _PROMPT]
     message = f"a context of {context} tokens is longer than the model's {limit} positions"
     yield error(keys, message, f"keep prompt + response within {limit}; {_longer_model(job, context)}")
 
@@ -166,7 +184,7 @@ def _longer_model(job: Job, context: int) -> str:
     )
 
 
-@rule("warning", after=[beyond_positions])
+@rule("warning", after=[beyond_positions], is_about_training=True)
 def token_budget(job: Job) -> Problems:
     """The longest sample is larger than a micro-batch's budget.
 

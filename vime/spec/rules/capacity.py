@@ -20,6 +20,7 @@ _SUGGEST = "`vime plan --suggest` looks for a layout that fits; if it finds none
     "error",
     "warning",
     after=[expert_devices, trainer_heads, pipeline_stages, sequence_parallel, beyond_positions],
+    is_about_training=True,
 )
 def trainer_memory(job: Job) -> Problems:
     """The trainer does not fit on its devices.
@@ -113,7 +114,7 @@ def _with_wider_engines(job: Job) -> Iterator[Job]:
             yield changed
 
 
-@rule("error", "warning", after=[trainer_memory, engine_memory])
+@rule("error", "warning", after=[trainer_memory, engine_memory], is_about_training=True)
 def sync_memory(job: Job) -> Problems:
     """A device runs out of memory during weight sync.
 
@@ -147,7 +148,7 @@ def _room_for_sync(job: Job, shape: Architecture, capacity: int) -> str:
     return f"lower rollout.memory_fraction to {percent / 100}" if is_enough else _SUGGEST
 
 
-@rule("warning", after=[trainer_memory, engine_memory])
+@rule("warning", after=[trainer_memory, engine_memory], is_about_training=True)
 def host_memory(job: Job) -> Problems:
     """The job needs more host memory than `cluster.host_memory`.
 
@@ -163,7 +164,7 @@ def host_memory(job: Job) -> Problems:
         yield warning("cluster.host_memory", message, less_host_memory(job, shape, capacity))
 
 
-@rule("warning", after=[engine_memory, engine_batch, sync_memory])
+@rule("warning", after=[engine_memory, engine_batch, sync_memory], is_about_training=True)
 def small_cache(job: Job) -> Problems:
     """An engine's cache cannot hold a step's samples, while its devices have memory to spare.
 

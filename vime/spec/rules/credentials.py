@@ -2,12 +2,10 @@
 
 from vime.spec.credentials import may_be_credential, suspicion_of
 from vime.spec.loading.exposure import find_credentials, secrets_hint
-from vime.spec.loading.tree import KeyPath, dotted
+from vime.spec.loading.tree import KeyPath, dotted, is_reward
 from vime.spec.models import Job
-from vime.spec.models.inputs import CustomReward
 from vime.spec.planning.environment import RUN_TIME_VARIABLES
 from vime.spec.rules.base import Problems, error, rule, warning
-from vime.spec.rules.inputs import rewards_by_key
 
 
 @rule("error", "warning")
@@ -39,7 +37,8 @@ def exposed_secret(job: Job) -> Problems:
 
 def _is_default(path: KeyPath, found: dict[KeyPath, str]) -> bool:
     """Whether the value is only a copy of the key that it defaults to."""
-    sources: list[KeyPath] = [path[3:]] if path[0] == "eval" and path[3:4] == ("reward",) else []
+    sources: list[KeyPath] = [path[3:]] if is_reward(path[:4]) else []
+    sources += [("data", "prompt_suffix")] if path[3:] == ("prompt_suffix",) else []
     if path in (("model", "weights"), ("model", "reference")):
         sources = [("model", "path"), ("model", "weights")]
     return any(source != path and found.get(source) == found[path] for source in sources)
@@ -55,8 +54,8 @@ def reward_token(job: Job) -> Problems:
     Fails: reward={url: "http://scorer.example/", token: SCORER_TOKEN}
     Passes: reward={url: "http://scorer.example/", token: SCORER_TOKEN}; secrets=[SCORER_TOKEN]
     """
-    for owner, reward in rewards_by_key(job).items():
-        if not isinstance(reward, CustomReward) or not reward.token:
+    for owner, reward in job.custom_rewards.items():
+        if not reward.token:
             continue
         key, in_function = f"{owner}.token", "read the secret from os.environ in a reward function"
         if job.runtime == "upstream":

@@ -7,16 +7,13 @@ from vime.spec.backends.upstream import without_row_slice
 from vime.spec.families.limits import cut_off_thinking
 from vime.spec.families.presets import Thinking, thinking_of
 from vime.spec.models import Job
-from vime.spec.models.inputs import CustomReward, is_folder
-from vime.spec.planning.paths import data_files, models_by_key, node_paths, paths_by_key
-from vime.spec.rules.base import Problems, error, rule, warning
+from vime.spec.models.inputs import is_folder
+from vime.spec.models.rewards import KINDS
+from vime.spec.planning.paths import data_paths, models_by_key, node_paths, paths_by_key
+from vime.spec.rules.base import Problems, either, error, rule, warning
 
-
-def rewards_by_key(job: Job) -> dict[str, str | CustomReward]:
-    """The job's reward, and those of evaluation sets that differ from it."""
-    sets = job.eval.sets if job.eval else {}
-    own = {f"eval.data.{name}.reward": entry.reward for name, entry in sets.items() if entry.reward != job.reward}
-    return {"reward": job.reward, **own}
+# Any other name may be a folder's, such as v1.2.
+_OTHER_ENDINGS = re.compile(r"\.(txt|xlsx?|pkl|pickle|pt|npy|npz|zip|tar|tgz|tar\.gz|zst|bz2|xz|7z|ya?ml|xml)$", re.I)
 
 
 def _thinking(job: Job) -> Thinking | None:
@@ -30,18 +27,67 @@ def _is_thinking_off(job: Job) -> bool:
 
 
 @rule("error")
-def reward_source(job: Job) -> Problems:
-    """A reward has both `function` and `url`, or neither.
+def data_source(job: Job) -> Problems:
+    """The data has both `path` and `sources`, or neither; or only some sources have a weight.
 
-    One of them scores the samples.
+    Without weights, each row of every source is drawn once in an epoch. With them, a source's share of the
+    prompts is its share of the weights.
+
+    Fails: data={path: null, sources: {math: {path: /data/math.jsonl, weight: 3}, code: /data/code.jsonl}}
+    Passes: data={path: null, sources: {math: /data/math.jsonl, code: /data/code.jsonl}}
+    """
+    data = job.data
+    if data.path and data.sources:
+        hint = "keep one; `path: null` drops a value that a base file gives"
+        yield error("data.sources", "data.path and data.sources are both set", hint)
+    elif not data.path and not data.sources:
+        yield error("data.path", "the job has no data", "set data.path, or data.sources for a mix")
+    unweighted = [name for name, source in data.mixed.items() if source.weight is None]
+    if 0 < len(unweighted) < len(data.mixed):
+        message = f"the source {unweighted[0]} has no weight, and others have one"
+        yield error(f"data.sources.{unweighted[0]}", message, "give each source a weight, or none")
+
+
+@rule("error")
+def reward_source(job: Job) -> Problems:
+    """A reward's map does not have exactly one of `function`, `url`, `sum` and `by`.
+
+    That key says how the samples are scored. To combine several rewards, name each under `sum`.
 
     Fails: reward={}
     Passes: reward={function: hooks.score}
     """
-    for key, reward in rewards_by_key(job).items():
-        if isinstance(reward, CustomReward) and bool(reward.function) == bool(reward.url):
-            message = f"{key} has {'both function and' if reward.url else 'neither function nor'} url"
-            yield error(key, message, "give one: {function: my.module.score} or {url: ...}")
+    for key, reward in job.custom_rewards.items():
+        if len(kinds := [kind for kind in KINDS if getattr(reward, kind)]) != 1:
+            message = f"{key} has both {kinds[0]} and {kinds[1]}" if kinds else f"{key} has no {either(KINDS)}"
+            yield error(key, message, "give one: {function: my.module.score}, {url: ...}, {sum: ...} or {by: ...}")
+
+
+@rule("error", after=[reward_source])
+def reward_setting(job: Job) -> Problems:
+    """A key of a reward does not go with the others.
+
+    `processes` belongs to a function; `timeout` and `on_error` to a function or a URL; `weights` to a sum; and
+    `cases` to `by`. Only a process can be killed, so a function with a timeout cannot run in the driver.
+
+    Fails: reward={sum: {accuracy: math, format: {function: hooks.format}}, weights: {fromat: 0.1}}
+    Passes: reward={sum: {accuracy: math, format: {function: hooks.format}}, weights: {format: 0.1}}
+    """
+    for key, reward in job.custom_rewards.items():
+        kind = next(kind for kind in KINDS if getattr(reward, kind))
+        for name, value in reward:
+            if value is not None and name not in (kind, *KINDS[kind], "token"):  # `reward-token` explains that one
+                owners = either(other for other in KINDS if name in KINDS[other])
+                yield error(f"{key}.{name}", f"{name} does nothing beside {kind}", f"move it beside a {owners}")
+        for name in sorted((reward.weights or {}).keys() - reward.sum.keys()) if reward.sum else ():
+            yield error(f"{key}.weights.{name}", f"the sum has no part {name}", f"use {either(reward.sum or ())}")
+        for name in sorted((reward.sum or {}).keys() & {"reward", "error"}):
+            yield error(f"{key}.sum.{name}", f"`vime score` uses the name {name} itself", "rename this part")
+        if reward.by and not reward.cases:
+            yield error(f"{key}.by", f"{key} has no cases", "add `cases: {VALUE: REWARD}`")
+        if reward.function and reward.timeout and reward.processes == 0:
+            message = "a function in the driver cannot be ended at a timeout"
+            yield error(f"{key}.timeout", message, "remove it, or set processes to 1 or more")
 
 
 @rule("error")
@@ -54,8 +100,9 @@ def reward_needs_thinking(job: Job) -> Problems:
     Fails: reward=deepscaler; data.chat_template={enable_thinking: false}
     Passes: reward=math; data.chat_template={enable_thinking: false}
     """
-    is_taught = "think" in job.data.prompt_suffix or job.model.weights != job.model.path or job.rollout.generate
-    for key, reward in rewards_by_key(job).items():
+    is_asked = any("think" in rows.prompt_suffix for rows in job.all_rows.values())
+    is_taught = is_asked or job.model.weights != job.model.path or job.rollout.generate
+    for key, reward in job.rewards.items():
         if reward == "deepscaler" and _is_thinking_off(job):
             message = "deepscaler needs </think> in the response, but enable_thinking is false"
             can_think = _thinking(job) != "never"
@@ -77,7 +124,8 @@ def short_thinking(job: Job) -> Problems:
     """
     thinking = _thinking(job)
     is_on = job.data.chat_template is not False and not _is_thinking_off(job)
-    thinks = thinking == "always" or (thinking == "optional" and "/no_think" not in job.data.prompt_suffix)
+    is_told_not_to = all("/no_think" in source.prompt_suffix for source in job.sources.values())
+    thinks = job.trains and (thinking == "always" or (thinking == "optional" and not is_told_not_to))
     if is_on and thinks and (found := cut_off_thinking(job, is_optional=thinking == "optional")):
         yield warning("rollout.max_response_tokens", found.message, found.hint)
 
@@ -122,17 +170,17 @@ def relative_path(job: Job) -> Problems:
 
 @rule("error")
 def data_format(job: Job) -> Problems:
-    """A data file is neither JSON Lines nor Parquet.
+    """A data file has a format that vime does not read.
 
-    The name's ending decides how a file is read. Folders and patterns are not expanded: list the files.
+    A name's ending decides how a file is read. A folder or a glob pattern is expanded when the job starts.
 
-    Fails: data.path=/data/train.csv
-    Passes: data.path=[/data/a.jsonl, /data/b.parquet]
+    Fails: data.path=/data/train.xlsx
+    Passes: data.path=[/data/a.jsonl.gz, /data/b.csv, /data/shards/*.parquet, /data/saved]
     """
-    for keys, path in data_files(job):
+    for keys, path in data_paths(job):
         name = without_row_slice(path) if job.runtime == "upstream" else path
-        if not name.lower().endswith((".jsonl", ".parquet")):
-            yield error(keys, f"{path} does not end in .jsonl or .parquet", "name such a file, or a list of them")
+        if ending := _OTHER_ENDINGS.search(name):
+            yield error(keys, f"vime does not read {ending[0]} files", "save the rows as .jsonl, .parquet or .csv")
 
 
 @rule("error")
@@ -190,5 +238,26 @@ def no_checkpoint(job: Job) -> Problems:
     Fails: checkpoint=false
     Passes: checkpoint={every: 50}
     """
-    if not job.checkpoint and (job.hardware.is_ascend or job.restarts):
+    if job.trains and not job.checkpoint and (job.hardware.is_ascend or job.restarts):
         yield warning("checkpoint", "without checkpoints, a crash loses all the work", "remove `checkpoint: false`")
+
+
+@rule("error")
+def best_metric(job: Job) -> Problems:
+    """`checkpoint.best` does not name a score that this job reports.
+
+    It takes a reward or an evaluation's score, since the highest value wins. The names of a reward function's
+    own parts are not known before it runs.
+
+    Fails: checkpoint.best=eval/aime
+    Passes: checkpoint.best=eval/aime; eval.data.aime=/data/aime.jsonl
+    """
+    if not job.checkpoint or not (metric := job.checkpoint.best):
+        return
+    sets = job.eval.sets if job.eval else {}
+    known = ["reward", *(f"source/{name}/reward" for name in job.data.mixed)]
+    for name, entry in sets.items():
+        known += [f"eval/{name}", *(f"eval/{name}/pass@{k}" for k in entry.pass_sizes)]
+    if metric not in known and not metric.startswith(("reward/", *(f"eval/{name}/reward/" for name in sets))):
+        hint = f"use {either(known[:12])}" + ", or add a set to eval.data" * (not sets)
+        yield error("checkpoint.best", f"the job reports no score named {metric}", hint)

@@ -1,13 +1,13 @@
 """Rules on how the trainer and the engines share the devices."""
 
 from vime.spec.models import Job
-from vime.spec.planning.layout import devices_per_replica
+from vime.spec.planning.layout import devices_per_replica, trainer_size
 from vime.spec.rules.base import Problems, error, rule, warning
 from vime.spec.rules.cluster import device_ids
 
 
 def _devices_used(job: Job) -> int:
-    return job.train.devices + (0 if job.is_colocated else job.rollout.devices)
+    return trainer_size(job) + (0 if job.is_colocated else job.rollout.devices)
 
 
 @rule("error", after=[device_ids])
@@ -19,7 +19,7 @@ def too_few_devices(job: Job) -> Problems:
     Fails: train.devices=8; rollout.devices=4
     Passes: train.devices=8; placement=colocated
     """
-    total, train, rollout = sum(job.cluster.node_sizes), job.train.devices, job.rollout.devices
+    total, train, rollout = sum(job.cluster.node_sizes), trainer_size(job), job.rollout.devices
     if _devices_used(job) <= total:
         return
     keys = ["train.devices", "rollout.devices", "cluster"]
@@ -30,7 +30,9 @@ def too_few_devices(job: Job) -> Problems:
     else:
         keys = ["rollout.devices", "train.devices", "cluster"]
         message = f"{train} devices to train and {rollout} to generate make {train + rollout}, of {total}"
-    if job.is_colocated:
+    if not job.trains:
+        yield error(keys, message, f"set rollout.devices to at most {total}, or add nodes")
+    elif job.is_colocated:
         yield error(keys, message, f"set train.devices to at most {total}, or add nodes")
     else:
         fixes = [f"keep train.devices + rollout.devices within {total}"] * (total > 1)
@@ -77,7 +79,7 @@ def idle_devices(job: Job) -> Problems:
     """
     total, used = sum(job.cluster.node_sizes), _devices_used(job)
     # A count that does not divide is an error of its own, and fixing it changes this sum.
-    divides = not (job.train.devices % devices_per_replica(job) or job.rollout.devices % job.rollout.devices_per_engine)
+    divides = not (trainer_size(job) % devices_per_replica(job) or job.rollout.devices % job.rollout.devices_per_engine)
     if used < total and divides:
         keys = ["train.devices"] if job.is_colocated else ["rollout.devices", "train.devices"]
         hint = "give them work (`vime plan --suggest`), or name those to use in cluster.devices"

@@ -133,9 +133,8 @@ def unused_setting(job: Job) -> Problems:
 
 def _has_function_with_args(job: Job) -> bool:
     """Whether any of the user's functions is given `args`: generate, a reward, or dynamic sampling's filter."""
-    rewards = [job.reward, *(each.reward for each in (job.eval.sets.values() if job.eval else ()))]
-    parts = [*rewards, job.algorithm.dynamic_sampling]
-    return bool(job.rollout.generate) or any(part and getattr(part, "function", None) for part in parts)
+    sampling = job.algorithm.dynamic_sampling
+    return bool(job.rollout.generate or job.reward_functions or (sampling and sampling.function))
 
 
 def _unused_megatron_args(job: Job) -> Problems:

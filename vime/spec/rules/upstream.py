@@ -18,7 +18,7 @@ from vime.spec.families.limits import or_use
 from vime.spec.findings import nearest
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
-from vime.spec.models.inputs import Data, EvalSet, is_folder
+from vime.spec.models.inputs import EVAL_SAMPLING, is_folder
 from vime.spec.planning.layout import num_replicas
 from vime.spec.planning.paths import models_by_key
 from vime.spec.rules.algorithm import unused_algorithm_setting
@@ -86,6 +86,17 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
         yield "model.chat_template", "uses the model's own template", "save it as the model's chat_template.jinja"
     if job.data.prompt_suffix:
         yield "data.prompt_suffix", "adds nothing to a prompt", "put the text in the data"
+    if job.data.sources:
+        yield "data.sources", "reads one file", "join them, and give data.path"
+    if not job.trains:
+        yield "train.steps", "is not started to only evaluate", "train for a step or more"
+    if job.save_rollouts:
+        yield "save_rollouts", "writes no rollouts/ folder", "remove it"
+    if job.checkpoint and job.checkpoint.best:
+        yield "checkpoint.best", "does not compare checkpoints", "remove it"
+    for name in ("sum", "by", "processes", "timeout", "on_error"):
+        if getattr(job.reward, name, None) is not None:
+            yield f"reward.{name}", "calls one scorer, function or URL as it is", "do that in a reward function"
     if job.rollout.generate_args:
         yield "rollout.generate_args", "has no generate_args", "give --custom-config-path in upstream.args"
     if len(job.rollout.stop) > 1 and any(re.fullmatch("-[^ ]+", text) for text in job.rollout.stop):
@@ -117,6 +128,8 @@ def upstream_algorithm(job: Job) -> Problems:
     for name, why, value in _missing_algorithm_parts(job):
         key = f"algorithm.{name}"
         hint = f"set {key}: {value}{_or_bundled(job)}"
+        if name == "policy_loss" and job.algorithm.name == job.algorithm.policy_loss:  # or the preset's clips stay
+            hint = f"set algorithm.name: grpo{_or_bundled(job)}"
         if name == "dynamic_sampling":
             hint += "; --dynamic-sampling-filter-path in upstream.args turns on train.py's own kind"
         yield error(key, f"upstream's train.py {why}", hint)
@@ -154,21 +167,24 @@ def upstream_data(job: Job) -> Problems:
     Passes: runtime=upstream; data.label_key=answer
     """
     sets = job.eval.sets if job.eval else {}
-    files: dict[str, Data | EvalSet] = {"data": job.data}
-    files |= {f"eval.data.{name}": entry for name, entry in sets.items()}
-    for key, entry in files.items():
+    for key, entry in job.all_rows.items():
         paths = as_tuple(entry.path)
         if len(paths) > 1:
             yield error([f"{key}.path", key], "upstream's train.py reads one file", f"join them{_or_bundled(job)}")
         elif not without_row_slice(paths[0]).endswith((".jsonl", ".parquet")):
-            yield error([f"{key}.path", key], "upstream's train.py knows endings in lower case only", "rename the file")
+            message = "upstream's train.py reads a file that ends in .jsonl or .parquet, in lower case"
+            yield error([f"{key}.path", key], message, f"name one such file{_or_bundled(job)}")
         for name in ("prompt_key", "label_key"):
             column = getattr(entry, name)
-            if "." in column and (entry is job.data or column != getattr(job.data, name)):
+            if "." in column and (key == "data" or column != getattr(job.data, name)):
                 message = f"upstream's train.py cannot read the nested column {column}"
                 yield error(f"{key}.{name}", message, f"make it a column of its own{_or_bundled(job)}")
     for name, each in sets.items():
         first = next(iter(sets.values()))
+        shared = {"prompt_suffix": "", **{key: getattr(job.eval, key) for key in EVAL_SAMPLING}}
+        for key in (key for key, value in shared.items() if getattr(each, key) != value):
+            message = f"upstream's train.py has no {key} for one evaluation set"
+            yield error(f"eval.data.{name}.{key}", message, f"remove it{_or_bundled(job)}")
         if each.reward != job.reward:
             message = "upstream's train.py scores every set with the job's reward"
             yield error(f"eval.data.{name}.reward", message, f"remove it{_or_bundled(job)}")

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs qwen3-32b-fsdp on npu-03, and exits 0 only if the job succeeds.
-# Usage: launch.sh [--fresh] [--accept-changes] [--detach]
+# Usage: launch.sh [--fresh] [--accept-changes] [--from-step N] [--detach]
 # Written by vime 0.1.0: change the spec and compile again, rather than this file.
 set -euo pipefail
 

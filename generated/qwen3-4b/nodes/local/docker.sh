@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Starts the container of qwen3-4b on local, runs launch.sh in it, and exits as that does.
-# Usage: docker.sh [--fresh] [--accept-changes] [--detach], or docker.sh --check to only check this host
+# Usage: docker.sh [launch.sh's flags], or docker.sh --check to only check this host
 # Written by vime 0.1.0: change the spec and compile again, rather than this file.
 set -euo pipefail
 

@@ -12,19 +12,21 @@ import numpy as np
 from vime.runtime.algorithm.columns import sequence_of
 from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, sequences_of
 from vime.runtime.sample import Sample
+from vime.runtime.system.nested import as_json
 
 _TEXT, _ARRAYS = "next-step.jsonl", "next-step.npz"
 _AS_LISTS = "next-step.json"  # what 52ffd45 wrote instead
-_FIELDS = ("prompt", "label", "response", "response_length", "reward", "remove_sample")
+_FIELDS = (
+    *("prompt", "label", "source", "response", "response_length", "remove_sample"),
+    *("reward", "reward_parts", "reward_error"),
+)
 
 
 def save_lookahead(folder: Path, groups: list[ScoredGroup]) -> None:
     def fields(sequence: TrainSequence) -> dict[str, Any]:
         sample = {name: getattr(sequence.sample, name) for name in _FIELDS} | {"status": sequence.sample.status.value}
-        return {"sample": sample, "columns": list(sequence.columns), "is_filtered": sequence.is_filtered}
-
-    def as_json(value: object) -> object:
-        return value.tolist() if hasattr(value, "tolist") else str(value)
+        notes = {"is_filtered": sequence.is_filtered, "context": sequence.context}
+        return {"sample": sample, "columns": list(sequence.columns), **notes}
 
     with open(folder / _TEXT, "w", encoding="utf-8") as file:
         for group in groups:
@@ -45,9 +47,8 @@ def load_lookahead(folder: Path, version: int) -> list[ScoredGroup]:
 
         def sequence(row: dict[str, Any]) -> TrainSequence:
             prompt, response, columns = next(arrays), next(arrays), {name: next(arrays) for name in row["columns"]}
-            return TrainSequence(
-                prompt, response, columns, _sample(row["sample"]), version, row.get("is_filtered", False)
-            )
+            sample, is_filtered, context = _sample(row["sample"]), row.get("is_filtered", False), row.get("context", {})
+            return TrainSequence(prompt, response, columns, sample, version, is_filtered, context)
 
         return [[list(map(sequence, episode)) for episode in json.loads(line)] for line in lines]
 

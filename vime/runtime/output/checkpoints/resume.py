@@ -26,13 +26,21 @@ if TYPE_CHECKING:
 class Start:
     manifest: Manifest  # where the run stands; at step 0 it starts over
     is_finished: bool = False
+    goes_back: bool = False  # to a checkpoint that --from-step names
     damaged: dict[Path, str] = field(default_factory=dict)  # newer checkpoints, and what is wrong with each
 
 
-def decide(job: Job, *, is_fresh: bool, accepts_changes: bool, is_restart: bool, verifies: bool) -> Start:
+def decide(
+    job: Job, *, is_fresh: bool, accepts_changes: bool, is_restart: bool, verifies: bool, from_step: int | None = None
+) -> Start:
     output, now = Output.of(job), _Comparison(job)
     if is_fresh and not is_restart:
         return Start(Manifest(settings=now.settings))
+    if not job.trains:
+        _require_no_training(output)
+        return Start(Manifest(settings=now.settings))
+    if from_step is not None and not is_restart:
+        return Start(_going_back(output, now, from_step, accepts_changes, verifies), goes_back=True)
     final = final_manifest(output)
     if final and not now.changes(final) and final.step >= now.num_steps(final):
         now.require_length(final, output.model)
@@ -58,13 +66,10 @@ def noting_hook_changes(start: Manifest, job: Job) -> Manifest:
 
     Neither refuses a resume: fixing a hook or moving its service is a usual step after a failure.
     """
-    rewards = {"reward": job.reward}
-    rewards |= {f"eval.data.{name}.reward": each.reward for name, each in (job.eval.sets if job.eval else {}).items()}
-    functions = [job.rollout.generate, *(getattr(reward, "function", None) for reward in rewards.values())]
-    functions += job.algorithm.functions.values()
+    functions = [job.rollout.generate, *job.reward_functions, *job.algorithm.functions.values()]
     modules = code_fingerprints(filter(None, functions), job.python_path)
     hooks = {f"code in the module {module}": digest for module, digest in modules.items()}
-    hooks |= {f"{key}.url": text_fingerprint(url) for key, r in rewards.items() if (url := getattr(r, "url", None))}
+    hooks |= {f"{key}.url": text_fingerprint(url) for key, each in job.custom_rewards.items() if (url := each.url)}
     changes = [f"new {name}" for name, digest in hooks.items() if start.hooks.get(name, digest) != digest]
     return start.with_changes(changes).model_copy(update={"hooks": hooks})
 
@@ -108,7 +113,18 @@ class _Comparison:
                 f"what the job learns has changed since {folder} was saved:{listed}\n"
                 "undo that, resume anyway with --accept-changes, or start over with --fresh"
             )
+        if changes and self._has_used_its_epochs(saved):
+            raise JobError(
+                f"{folder} has drawn {saved.data_position:,} rows, and train.epochs allows "
+                f"{(self.job.train.epochs or 0) * self._source.num_rows:,} of this data, so no step would be trained; "
+                "raise train.epochs, or give train.steps instead"
+            )
         return saved.with_changes(changes).model_copy(update={"settings": self.settings})
+
+    def _has_used_its_epochs(self, saved: Manifest) -> bool:
+        """With dynamic sampling, the length follows the rows that are left, so `require_length` never refuses."""
+        is_estimated = self.job.algorithm.dynamic_sampling and self.job.train.epochs
+        return bool(is_estimated) and self.num_steps(saved) == saved.step
 
     def require_length(self, saved: Manifest, folder: Path) -> None:
         if saved.step > (num_steps := self.num_steps(saved)):
@@ -133,6 +149,29 @@ class _Comparison:
             return ""
         kept = " and ".join(f"{key}: {json.dumps(saved.settings[key])}" for key in (CONTEXT, "data.max_prompt_tokens"))
         return f" (it limits your episodes, and its default follows eval.max_response_tokens; to keep it, set {kept})"
+
+
+def _going_back(output: Output, now: _Comparison, step: int, accepts_changes: bool, verifies: bool) -> Manifest:
+    if not (folder := output.checkpoint(step)).is_dir():
+        steps = ", ".join(each.name.removeprefix("step-") for each in reversed(saved_checkpoints(output)))
+        choice = f"use one of {steps}, or " if steps else ""
+        raise JobError(f"{output.root} has no checkpoint of step {step}; {choice}start over with --fresh")
+    try:
+        saved = Manifest.read(folder)
+        manifest = now.continuing(saved, folder, accepts_changes)
+        if verifies:
+            saved.verify(folder)
+    except Damaged as error:
+        raise JobError(f"{folder} is damaged: {error}; go back to another step") from None
+    return manifest
+
+
+def _require_no_training(output: Output) -> None:
+    """An evaluation would move the output's results aside."""
+    if saved_checkpoints(output) or output.model.exists() or any(line["step"] for line in read_metrics(output.metrics)):
+        raise JobError(
+            f"{output.root} holds a training run, and with train.steps: 0 this job only evaluates; give it another name"
+        )
 
 
 def _require_nothing_to_lose(job: Job, output: Output, damaged: dict[Path, str]) -> None:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from vime.runtime.output.checkpoints.fingerprints import files_fingerprint, is_same_content, model_fingerprint
+from vime.runtime.data.files import data_files
+from vime.runtime.output.checkpoints.fingerprints import MISSING, files_fingerprint, is_same_content, model_fingerprint
+from vime.runtime.system.errors import JobError
 from vime.runtime.system.results import differences
 from vime.spec.models import Job
 from vime.spec.models.base import Section, as_tuple
 from vime.spec.models.defaults import with_defaults, with_values
+from vime.spec.models.rewards import CustomReward, Reward
 
 CONTEXT = "rollout.max_context_tokens"
 
@@ -14,7 +17,6 @@ _LEARNING_KEYS: dict[str, Any] = {
     "seed": True,
     "model": {"dtype", "config_overrides"},
     "data": {"prompt_key", "label_key", "prompt_suffix", "chat_template", "shuffle", "max_prompt_tokens"},
-    "reward": {"function"},  # a URL only says where the scorer is today
     "rollout": {
         *("prompts_per_step", "samples_per_prompt", "max_response_tokens", "max_context_tokens"),
         *("temperature", "top_p", "top_k", "stop", "generate", "generate_args"),
@@ -32,7 +34,7 @@ def learning_settings(job: Job) -> dict[str, Any]:
     paths = [model.path, model.weights, *[model.reference] * bool(job.algorithm.kl_loss_coef)]
     by_path = {path: model_fingerprint(path) for path in set(paths)}
     files = {key: by_path[path] for key, path in zip(_MODEL_KEYS, paths, strict=False)}
-    files["data.path"] = files_fingerprint(as_tuple(job.data.path))
+    files |= {f"{key}.path": _data_fingerprint(source.path) for key, source in job.sources.items()}
     if model.chat_template:
         files["model.chat_template"] = files_fingerprint([model.chat_template])
     return _values(job) | files
@@ -61,13 +63,38 @@ def flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _data_fingerprint(paths: str | tuple[str, ...]) -> str:
+    try:
+        return files_fingerprint(data_files(paths))
+    except JobError as error:
+        return f"{MISSING} {', '.join(as_tuple(paths))} ({error})"
+
+
 def _values(job: Job) -> dict[str, Any]:
-    return flattened(job.model_dump(mode="json", include=_LEARNING_KEYS, exclude=_LIMITS))
+    sections = job.model_dump(mode="json", include=_LEARNING_KEYS, exclude=_LIMITS)
+    sources = {
+        f"data.sources.{name}": source.model_dump(exclude={"path", "reward"}) | {"reward": _learnt(source.reward)}
+        for name, source in job.data.mixed.items()
+    }
+    return flattened(sections | sources | {"reward": _learnt(job.reward)})
+
+
+def _learnt(reward: Reward) -> Any:
+    """What decides a reward's values. A URL only says where the scorer is today, and a limit only when it fails."""
+    if not isinstance(reward, CustomReward):
+        return reward
+    if reward.sum:
+        weights = {name: (reward.weights or {}).get(name, 1.0) for name in reward.sum}
+        return {"sum": {name: _learnt(part) for name, part in reward.sum.items()}, "weights": weights}
+    if reward.by:
+        cases = {value: _learnt(case) for value, case in (reward.cases or {}).items()}
+        return {"by": reward.by, "cases": cases, "otherwise": reward.otherwise and _learnt(reward.otherwise)}
+    return {"function": reward.function}
 
 
 def _defaults_of_later_keys(saved: dict[str, Any], job: Job) -> dict[str, Any]:
     """The defaults of keys that are newer than the checkpoint. A new key's default keeps the old behaviour."""
-    now = _values(job)
+    now = {key: value for key, value in _values(job).items() if not key.startswith(("reward.", "data.sources."))}
     later = {key: value for key, value in _defaults(job, saved).items() if _under(key, now) and not _under(key, saved)}
     as_saved = _values(with_defaults(with_values(job, later)))
     return {name: value for key in later for name, value in _under(key, as_saved).items()}

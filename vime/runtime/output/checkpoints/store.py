@@ -2,20 +2,37 @@
 
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from vime.runtime.output.checkpoints.manifest import MANIFEST, Damaged, Manifest
+from vime.runtime.output.metrics import is_number, read_metrics
 from vime.runtime.output.paths import Output
 from vime.runtime.system.results import checkpoints_by_step, unused_path
 from vime.runtime.system.storage import read_json, retry_storage, write_whole
+from vime.spec.models.outputs import Checkpoint
 
+TRAINER = "trainer"  # a checkpoint's subfolder with the weights and the optimizer's state
 _PARTIAL = ".partial"
 # What the final model was trained with. People publish model/, so this stays beside it.
-_MODEL_SETTINGS = "model-settings.json"
+MODEL_SETTINGS = "model-settings.json"
 
 
 def saved_checkpoints(output: Output) -> list[Path]:
     """The checkpoints' folders, newest first."""
     return list(retry_storage(output.checkpoints, lambda: checkpoints_by_step(output.root)).values())
+
+
+class Best(NamedTuple):
+    step: int
+    value: float
+
+
+def best_checkpoint(output: Output, metric: str) -> Best | None:
+    """The checkpoint at which a metric is highest, by metrics.jsonl. Of equals, the earliest."""
+    saved = set(saved_checkpoints(output))
+    lines = (line for line in read_metrics(output.metrics) if output.checkpoint(line["step"]) in saved)
+    scored = (Best(line["step"], line[metric]) for line in lines if is_number(line.get(metric)))
+    return max(scored, key=lambda each: each.value, default=None)
 
 
 def final_manifest(output: Output) -> Manifest | None:
@@ -24,7 +41,7 @@ def final_manifest(output: Output) -> Manifest | None:
         manifest = Manifest.read(output.model)
     except Damaged:
         return None
-    private = read_json(output.root / _MODEL_SETTINGS)
+    private = read_json(output.root / MODEL_SETTINGS)
     return Manifest.model_validate(private) if private.get("step") == manifest.step else manifest
 
 
@@ -40,9 +57,17 @@ def begin(final: Path) -> Path:
     return partial
 
 
-def commit_checkpoint(output: Output, partial: Path, step: int, keep: int | str) -> None:
+def commit_checkpoint(output: Output, partial: Path, step: int, settings: Checkpoint) -> None:
     _rename(partial, output.checkpoint(step))
-    for old in saved_checkpoints(output)[keep:] if isinstance(keep, int) else []:
+    prune(output, settings)
+
+
+def prune(output: Output, settings: Checkpoint) -> None:
+    """Deletes all checkpoints but the newest and the best."""
+    best = settings.best and best_checkpoint(output, settings.best)
+    for old in saved_checkpoints(output)[settings.keep :] if isinstance(settings.keep, int) else []:
+        if best and old == output.checkpoint(best.step):
+            continue
         # Renamed first, so that no partly deleted checkpoint is seen. A later start removes what NFS keeps.
         shutil.rmtree(_rename(old, old.with_name(f".{old.name}.old{_PARTIAL}")), ignore_errors=True)
 
@@ -53,13 +78,15 @@ def commit_model(output: Output, partial: Path, manifest: Manifest) -> None:
     if retry_storage(output.model, output.model.exists):
         step = read_json(output.model / MANIFEST).get("step", "unknown")
         _rename(output.model, unused_path(output.root / f"model-step-{step}"))
-    write_whole(output.root / _MODEL_SETTINGS, manifest.model_dump_json(indent=2) + "\n")
+    write_whole(output.root / MODEL_SETTINGS, manifest.model_dump_json(indent=2) + "\n")
     _rename(partial, output.model)
 
 
 def discard_partials(output: Output) -> None:
     for folder in [*output.root.glob(f".*{_PARTIAL}"), *output.checkpoints.glob(f".*{_PARTIAL}")]:
         shutil.rmtree(folder, ignore_errors=True)
+    for file in output.rollouts.glob(f".*{_PARTIAL}"):
+        file.unlink(missing_ok=True)
 
 
 def _rename(source: Path, target: Path) -> Path:

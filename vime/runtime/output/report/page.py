@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,7 +16,9 @@ from vime.runtime.output.checkpoints.settings import flattened
 from vime.runtime.output.metrics import PHASES, Metrics, is_number
 from vime.runtime.output.report import charts
 from vime.runtime.output.report.charts import Axis, Chart, figure
+from vime.runtime.output.report.reading import Reading
 from vime.runtime.output.report.results import Results
+from vime.runtime.output.report.samples import require_steps
 from vime.runtime.output.status import listed_restarts
 from vime.spec.loading.published import HIDDEN, published_settings
 
@@ -24,6 +27,7 @@ CURVES = {
     "loss": ("Loss", "Near 0 with ppo or gspo, as advantages sum to 0."),
     "response_tokens": ("Response length", "Mean tokens."),
     "logprob_gap": ("Log-probability gap", "Engine against trainer: small while sync works."),
+    "reward_failures": ("Reward failures", "Samples that scored on_error."),
     "flat_groups": ("Flat groups", "The share of prompts whose samples all scored alike."),
     "filtered_groups": ("Filtered groups", "The share of drawn groups that dynamic sampling dropped."),
     "length_penalty": ("Length penalty", "The mean amount subtracted from a reward."),
@@ -39,21 +43,32 @@ CURVES = {
     "correction_weight": ("Correction weight", "The mean: near 1 while engine and trainer agree."),
     "correction_clip_fraction": ("Correction limited", "The share of weights that were truncated or masked."),
     "staleness": ("Staleness", "Updates since a step's oldest token was generated."),
+    "tokens_per_second": ("Tokens a second", "Generated tokens over a step's whole time."),
 }
+_NAMED_CURVES = {
+    r"eval/([^/]+)": (r"Evaluation: \1", "The mean reward on held-out prompts."),
+    r"eval/([^/]+)/(pass@\d+)": (r"Evaluation: \1, \2", "The chance that one of so many samples is right."),
+    r"reward/(.+)": (r"Reward part: \1", "Its mean before any weight, over the samples that have it."),
+    r"eval/([^/]+)/reward/(.+)": (r"Evaluation: \1, part \2", "Its mean on held-out prompts."),
+    r"source/([^/]+)/reward": (r"Source: \1", "The mean reward on its prompts."),
+    r"source/([^/]+)/share": (r"Share of source: \1", "Of a step's prompts."),
+}
+_MAX_CURVES_OF_A_KIND = 32
 _LEFT_OUT_WHEN_ZERO = ("kl", "clip_fraction", "staleness")
 # These are drawn whenever the total is, since a side that is never clipped is worth seeing.
 _SIDES_OF_CLIPPING = ("clip_fraction_low", "clip_fraction_high")
 _ALGORITHM_SWITCHES = ("dual_clip", "correction", "dynamic_sampling", "overlong")
 # Always listed. Other settings are listed where runs differ.
 _MAIN_SETTINGS = (
-    *("model.path", "data.path", "reward", "cluster.hardware", "placement", "train.backend", "train.devices"),
+    *("model.path", "data.path", "data.sources", "reward", "cluster.hardware", "placement"),
+    *("train.backend", "train.devices"),
     *("rollout.backend", "rollout.devices", "rollout.prompts_per_step", "rollout.samples_per_prompt"),
     *("rollout.max_response_tokens", "train.samples_per_update", "train.optimizer.lr"),
     *("algorithm.name", "algorithm.advantage", "algorithm.policy_loss", "algorithm.loss_average"),
     "algorithm.kl_loss_coef",
 )
 # A page gets shared, so it leaves out `env`, addresses and whatever else is about the site.
-_COMPARED_SECTIONS = ("seed", "model", "data", "rollout", "train", "algorithm")
+_COMPARED_SECTIONS = ("seed", "model", "data", "reward", "rollout", "train", "algorithm")
 _CHANGED_SETTING = re.compile(r"after step (?P<step>\d+), (?P<key>.+?): (?P<old>.*) -> (?P<new>.*)", re.DOTALL)
 
 
@@ -61,7 +76,9 @@ def read_runs(folders: Sequence[Path]) -> list[Results]:
     return [Results.read(folder, name) for name, folder in _named(folders).items()]
 
 
-def render(runs: list[Results]) -> str:
+def render(runs: list[Results], asked_steps: Sequence[int] = (), eval_prompt: int | None = None) -> str:
+    readings = [Reading.of(run, asked_steps, eval_prompt) for run in runs]
+    require_steps([reading.steps for reading in readings], asked_steps)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -72,6 +89,7 @@ def render(runs: list[Results]) -> str:
     templates.filters |= {"figure": lambda v: figure(v) if is_number(v) else "–", "as_text": _as_text}
     return templates.get_template("report.html.j2").render(
         runs=runs,
+        readings=readings,
         summaries=[_summary(run) for run in runs],
         notes=[_notes(run) for run in runs],
         curves=_curves(runs),
@@ -91,10 +109,6 @@ def _named(folders: Sequence[Path]) -> dict[str, Path]:
     return {str(path.relative_to(shared)): folder for path, folder in paths.items()}
 
 
-def _eval_metrics(runs: list[Results]) -> list[str]:
-    return sorted({name for run in runs for line in run.lines for name in line if name.startswith("eval/")})
-
-
 def _summary(run: Results) -> dict[str, tuple[str, str]]:
     """Headline figures, each with a line that says what it is."""
     total = run.status.get("steps")
@@ -105,9 +119,10 @@ def _summary(run: Results) -> dict[str, tuple[str, str]]:
         count = min(max(len(rewards) // 5, 1), 20)
         span = f"; means of {count} steps" if count > 1 else ""
         tiles["Reward"] = (figure(fmean(rewards[-count:])), f"from {figure(fmean(rewards[:count]))}{span}")
-    for name in _eval_metrics([run]):
+    for name in (f"eval/{name}" for name in run.eval_sets):
         if scores := run.points(name):
-            tiles[name] = (figure(scores[-1][1]), f"from {figure(scores[0][1])} at step {scores[0][0]:,}")
+            rows = "".join(f"; {count:,} rows" for _, count in run.points(f"{name}/rows")[-1:])
+            tiles[name] = (figure(scores[-1][1]), f"from {figure(scores[0][1])} at step {scores[0][0]:,}{rows}")
     if gaps := run.points("logprob_gap"):
         step, gap = max(gaps, key=lambda point: point[1])
         tiles["Largest gap"] = (figure(gap), f"at step {step:,}")
@@ -128,14 +143,24 @@ def _duration(seconds: float) -> str:
     return f"{figure(seconds / size)} {unit}"
 
 
+def _named_curves(runs: list[Results]) -> dict[str, tuple[str, str]]:
+    """The curves of evaluation sets, reward parts and sources. Of a set's pass@k, only the largest k is drawn."""
+    names = sorted({name for run in runs for name in run.metrics})
+    passes = [found for name in names if (found := re.fullmatch(r"(eval/[^/]+)/pass@(\d+)", name)) and found[2] != "1"]
+    largest = {found[1]: found[0] for found in sorted(passes, key=lambda found: int(found[2]))}.values()
+    curves = {}
+    for pattern, (title, note) in _NAMED_CURVES.items():
+        matches = filter(
+            None, (re.fullmatch(pattern, name) for name in names if "pass@" not in name or name in largest)
+        )
+        curves |= {found[0]: (found.expand(title)[:120], note) for found in islice(matches, _MAX_CURVES_OF_A_KIND)}
+    return curves
+
+
 def _curves(runs: list[Results]) -> list[Chart]:
-    evaluations = {
-        name: (f"Evaluation: {name.removeprefix('eval/')}", "The mean reward on held-out prompts.")
-        for name in _eval_metrics(runs)
-    }
     x = Axis.of_steps(0, max(1, *(line["step"] for run in runs for line in run.lines)))
     drawn = []
-    for metric, (title, note) in ({"reward": CURVES["reward"]} | evaluations | CURVES).items():
+    for metric, (title, note) in ({"reward": CURVES["reward"]} | _named_curves(runs) | CURVES).items():
         points = {run.name: run.points(metric) for run in runs}
         judged = "clip_fraction" if metric in _SIDES_OF_CLIPPING else metric
         is_idle = judged in _LEFT_OUT_WHEN_ZERO and not any(value for run in runs for _, value in run.points(judged))
@@ -203,7 +228,11 @@ def _settings(runs: list[Results]) -> dict[str, list[str]]:
 def _current_settings(run: Results) -> dict[str, Any]:
     """The settings by dotted key. A key that holds a map gets a value too, to compare with a run where it is a word."""
     job = flattened(published_settings(run.job))
-    job.setdefault("reward", job.get("reward.function", "a URL" if "reward.url" in job else None))
+    kinds = {"reward.url": "a URL", "reward.sum.": "a sum", "reward.by": f"by {job.get('reward.by')}"}
+    kind = next((text for start, text in kinds.items() if any(key.startswith(start) for key in job)), None)
+    job.setdefault("reward", job.get("reward.function", kind))
+    sources = dict.fromkeys(key.split(".")[2] for key in job if key.startswith("data.sources."))
+    job.setdefault("data.sources", ", ".join(sources) or None)
     for key in ("algorithm.advantage", "algorithm.policy_loss"):
         if function := job.pop(f"{key}.function", None):
             job[key] = function

@@ -1,13 +1,12 @@
 """Reads a run's results for the report. The job may still be writing them."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from vime.runtime.output.json_lines import JsonLines, JsonObject
-from vime.runtime.output.metrics import Metrics, has_step, is_number
+from vime.runtime.output.json_lines import JsonLines
+from vime.runtime.output.metrics import Metrics, evaluated_sets, has_step, is_number
 from vime.runtime.output.paths import Output
 from vime.runtime.output.status import accepted_changes
 from vime.runtime.system.errors import JobError
@@ -15,18 +14,16 @@ from vime.runtime.system.records import STATUS
 from vime.runtime.system.storage import read_json
 from vime.spec.job_file import JobFile, JobFileError
 
-MAX_SAMPLED_STEPS = 8
-
 Point = tuple[int, float]
 
 
 @dataclass(frozen=True)
 class Results:
     name: str
+    output: Output
     status: dict[str, Any]
     job: dict[str, Any]  # a plain map, so that an output of another version can still be read
     lines: list[Metrics]
-    samples: dict[int, list[JsonObject]]  # of a few steps, the newest first
     changes: list[str]  # that the run has been resumed with
     problems: list[str]  # what could not be read
 
@@ -40,18 +37,24 @@ class Results:
         lines, problem = JsonLines.read(output.metrics, has_step)
         if not lines:
             raise JobError(f"{problem}, and it holds no step" if problem else _why_empty(output, status))
-        files = {step: _read_samples(output, step) for step in _sampled_steps(output, lines[-1]["step"])}
-        problems = [problem, *(file.problem for file in files.values())]
+        problems = [problem]
         unread = {folder / STATUS: status, output.job_file: compiled}
         problems += [f"{path} could not be read" for path, fields in unread.items() if path.exists() and not fields]
-        samples = {step: file.rows for step, file in files.items() if file.rows}
         job = _job_settings(output, compiled)
-        return cls(name, status, job, lines, samples, accepted_changes(output, status), list(filter(None, problems)))
+        return cls(name, output, status, job, lines, accepted_changes(output, status), list(filter(None, problems)))
 
     @cached_property
     def steps(self) -> list[Metrics]:
         """Without the line for step 0, which holds only an evaluation."""
         return [line for line in self.lines if line["step"] > 0]
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        return sorted({name for line in self.lines for name in line})
+
+    @cached_property
+    def eval_sets(self) -> list[str]:
+        return evaluated_sets(dict.fromkeys(self.metrics))
 
     def points(self, metric: str) -> list[Point]:
         return [(line["step"], line[metric]) for line in self.lines if is_number(line.get(metric))]
@@ -65,15 +68,6 @@ def _job_settings(output: Output, compiled: dict[str, Any]) -> dict[str, Any]:
         return compiled["job"] if isinstance(compiled.get("job"), dict) else {}
 
 
-def _sampled_steps(output: Output, last_step: int) -> list[int]:
-    """Picks a few evenly spaced steps that have samples, the newest first."""
-    names = (re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in output.samples.glob("*"))
-    # A resume can leave samples of steps that are yet to be made again.
-    steps = sorted(step for name in names if name and (step := int(name[1])) <= last_step)
-    gaps = MAX_SAMPLED_STEPS - 1
-    return sorted({steps[round(at * (len(steps) - 1) / gaps)] for at in range(gaps + 1) if steps}, reverse=True)
-
-
 def _why_empty(output: Output, status: dict[str, Any]) -> str:
     if status:
         reason = f": {status['reason']}" if status.get("reason") else ""
@@ -81,11 +75,3 @@ def _why_empty(output: Output, status: dict[str, Any]) -> str:
     inside = sorted(str(path.parent) for path in output.root.glob(f"*/{output.metrics.name}"))
     hint = f"did you mean {' '.join(inside[:5])}?" if inside else "a job's output is <output_root>/<name>"
     return f"{output.root} holds no {output.metrics.name} with a step in it; {hint}"
-
-
-def _read_samples(output: Output, step: int) -> JsonLines:
-    path = output.samples / f"step-{step}.jsonl"
-    try:
-        return JsonLines.read(path)
-    except OSError as error:
-        return JsonLines([], f"{path} could not be read ({error.strerror})")

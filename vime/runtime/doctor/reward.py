@@ -1,0 +1,53 @@
+"""Audits a reward on a few real rows: the label's own answer should score above an empty or a cut-off response.
+
+A function is called in a child process that may open no connection and start no program. One that tries is left alone.
+A launch skips this check, so that a function which keeps records never sees these samples in a run.
+"""
+
+import asyncio
+import multiprocessing
+from multiprocessing.connection import Connection
+
+from vime.runtime.doctor.base import Problem, Problems, Site, warning
+from vime.runtime.doctor.software import missing_runtime
+from vime.runtime.system.processes import describe_exit, exit_at_once
+from vime.spec.models import Job
+from vime.spec.models.inputs import Rows
+from vime.spec.models.rewards import CustomReward
+
+AUDIT_SECONDS = 30
+
+
+def check_reward(site: Site) -> Problems:
+    job = site.job
+    if not site.is_head or site.is_launching or job.runtime != "bundled" or missing_runtime():
+        return
+    for section, rows in job.all_rows.items():
+        if isinstance(rows.reward, CustomReward) and not rows.reward.url:
+            yield from _in_a_child(job, section, rows)
+
+
+def _in_a_child(job: Job, section: str, rows: Rows) -> list[Problem]:
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    (child := context.Process(target=_report, args=(sender, job, section, rows))).start()
+    sender.close()
+    try:
+        if not receiver.poll(AUDIT_SECONDS):
+            fix = "if that is not as it should be, give the function a `timeout`"
+            return [warning(f"{section}: the reward did not score a few samples in {AUDIT_SECONDS} s", fix)]
+        return list(receiver.recv())
+    except EOFError:
+        child.join()
+        how = describe_exit(child.exitcode or 0)
+        return [warning(f"{section}: the reward's process {how}", "try the function with `vime score`")]
+    finally:
+        child.kill()
+        child.join()
+
+
+def _report(sender: Connection, job: Job, section: str, rows: Rows) -> None:
+    from vime.runtime.doctor.reward_audit import Audit
+
+    sender.send(asyncio.run(Audit(job, section, rows).problems()))
+    exit_at_once(0)

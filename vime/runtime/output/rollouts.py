@@ -1,0 +1,96 @@
+"""The Parquet files in rollouts/, with a row for each sample. docs/results.md lists the columns."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vime.runtime.batching.sequence import ScoredGroup, TrainSequence
+from vime.runtime.system.nested import to_json_text
+
+# A row group is built and compressed at once, so this bounds the writer's memory.
+ROW_GROUP_TOKENS = 1 << 19
+
+SCHEMA = pa.schema(
+    {
+        "step": pa.int64(),
+        "group_index": pa.int32(),
+        "index": pa.int32(),
+        "is_evaluation": pa.bool_(),
+        **dict.fromkeys(("source", "origin", "prompt", "response", "label"), pa.string()),
+        "label_is_json": pa.bool_(),
+        "status": pa.string(),
+        "reward": pa.float64(),
+        "reward_parts": pa.map_(pa.string(), pa.float64()),
+        "reward_error": pa.string(),
+        "advantage": pa.float64(),
+        "trained": pa.bool_(),
+        "weights_version": pa.int64(),
+        **dict.fromkeys(("row", "messages", "metadata"), pa.string()),
+        "response_length": pa.int32(),
+        "tokens": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.int8()),
+    }
+)
+
+
+def write_rollouts(path: Path, step: int, groups: list[ScoredGroup], is_evaluation: bool = False) -> None:
+    """The file appears whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            with pq.ParquetWriter(file, SCHEMA, compression="zstd", write_statistics=["step", "reward"]) as writer:
+                for rows in _row_groups({"step": step, "is_evaluation": is_evaluation}, groups):
+                    writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _row_groups(shared: dict[str, Any], groups: list[ScoredGroup]) -> Iterator[list[dict[str, Any]]]:
+    rows, num_tokens = [], 0
+    episodes = ((group_index, episode) for group_index, group in enumerate(groups) for episode in group)
+    for index, (group_index, episode) in enumerate(episodes):
+        for sequence in episode:
+            rows.append({**shared, "group_index": group_index, "index": index, **_columns(sequence)})
+            num_tokens += len(sequence)
+        if num_tokens >= ROW_GROUP_TOKENS:
+            yield rows
+            rows, num_tokens = [], 0
+    if rows:
+        yield rows
+
+
+def _columns(sequence: TrainSequence) -> dict[str, Any]:
+    sample, advantage = sequence.sample, sequence.columns.get("advantages")
+    is_json = not isinstance(sample.label, str)
+    texts = sequence.context | {
+        "source": sample.source,
+        "prompt": sample.prompt if isinstance(sample.prompt, str) else to_json_text(sample.prompt),
+        "response": sample.response,
+        "label": to_json_text(sample.label) if is_json else sample.label,
+        "status": sample.status.value,
+        "reward_error": sample.reward_error,
+    }
+    return {name: None if text is None else _utf8(text) for name, text in texts.items()} | {
+        "label_is_json": is_json,
+        "reward": sample.reward,
+        "reward_parts": [(_utf8(name), value) for name, value in sample.reward_parts.items()],
+        "advantage": advantage,
+        "trained": advantage is not None and not sample.remove_sample,
+        "weights_version": sequence.version,
+        "response_length": len(sequence.response),
+        "tokens": np.concatenate([sequence.prompt, sequence.response]),
+        "loss_mask": sequence.column("loss_mask").astype(np.int8),
+    }
+
+
+def _utf8(text: str) -> bytes:
+    """Half of a surrogate pair becomes an escape, since Parquet's text must be valid."""
+    return text.encode(errors="backslashreplace")

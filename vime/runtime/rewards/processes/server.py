@@ -1,0 +1,125 @@
+"""The processes' side: the fork server, a worker's keeper, and the worker."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple, NoReturn
+
+from vime.runtime.rewards.functions import FunctionScorer
+from vime.runtime.system.errors import JobError
+from vime.runtime.system.hooks import Hook
+from vime.runtime.system.processes import adopt_orphans, describe_exit, end_descendants, exit_at_once
+
+HEADER = struct.Struct("<Q")  # a message's size
+READY = "ready"
+
+
+class Start(NamedTuple):
+    function: str
+    import_path: list[str]
+    args: Any
+
+
+class Failure(NamedTuple):
+    message: str
+    traceback: str = ""
+
+
+class Died(NamedTuple):
+    how: str
+
+
+def framed(message: Any) -> bytes:
+    data = pickle.dumps(message)
+    return HEADER.pack(len(data)) + data
+
+
+def main() -> None:
+    """Forks a keeper for each socket that the driver sends, until the driver closes its own."""
+    control = socket.socket(fileno=int(sys.argv[1]))
+    importlib.import_module(sys.argv[2])  # that of `args`, which each worker would otherwise import
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            connection.set_inheritable(False)
+            if not os.fork():
+                control.close()
+                _run_and_exit(_keep, connection)
+
+
+def _run_and_exit(run: Callable[[socket.socket], None], connection: socket.socket) -> NoReturn:
+    try:
+        run(connection)
+    except ConnectionError:  # the driver is gone
+        pass
+    except BaseException:
+        traceback.print_exc()
+        exit_at_once(1)
+    exit_at_once(0)
+
+
+def _keep(connection: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    adopt_orphans()  # so that not even a daemon escapes
+    if not (worker := os.fork()):
+        _run_and_exit(_work, connection)
+
+    def kill_at_hangup() -> None:
+        hangup = select.poll()
+        hangup.register(connection, select.POLLRDHUP)
+        hangup.poll()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGKILL)
+
+    threading.Thread(target=kill_at_hangup, daemon=True).start()
+    while (ended := os.wait())[0] != worker:
+        pass
+    end_descendants()
+    connection.sendall(framed(Died(describe_exit(os.waitstatus_to_exitcode(ended[1])))))
+
+
+def _work(connection: socket.socket) -> None:
+    os.setpgid(0, 0)  # a function that signals its own group must not reach the keepers
+    logging.basicConfig(format="%(message)s")
+    stream, loop = connection.makefile("rb"), asyncio.new_event_loop()
+    if (start := _receive(stream)) is None:
+        return
+    sys.path[:] = start.import_path
+    try:
+        scorer = FunctionScorer(Hook.load("reward function", start.function))
+    except JobError as error:
+        connection.sendall(framed(Failure(str(error))))
+        return
+    connection.sendall(framed(READY))
+    while request := _receive(stream):
+        reply = _reply(scorer, loop, start.args, *request)
+        for printed in (sys.stdout, sys.stderr):
+            printed.flush()  # a worker ends by being killed
+        connection.sendall(reply)
+
+
+def _reply(scorer: FunctionScorer, loop: asyncio.AbstractEventLoop, args: Any, origin: str, sample: Any) -> bytes:
+    try:
+        score = loop.run_until_complete(scorer.score(origin, args, sample))
+    except JobError as error:
+        return framed(Failure(str(error), "".join(traceback.format_exception(error.__context__ or error))))
+    try:
+        return framed((score, vars(sample)))
+    except Exception as error:  # pickle raises errors of many kinds
+        return framed(Failure(f"{scorer.name} left a value on the sample of {origin} that cannot be sent: {error}"))
+
+
+def _receive(stream: IO[bytes]) -> Any:
+    header = stream.read(HEADER.size)
+    return pickle.loads(stream.read(*HEADER.unpack(header))) if header else None
