@@ -58,8 +58,20 @@ def test_best_is_the_checkpoint_with_the_highest_metric(capsys):
 def test_a_starting_model_that_has_moved_can_be_named(capsys):
     Path("model").rename("moved")
     assert main(["export", "runs/fsdp", "-o", "out"]) == 1
-    assert "say where the starting model is with --model" in capsys.readouterr().err
+    assert "give the whole starting model with --model" in capsys.readouterr().err
     assert main(["export", "runs/fsdp", "-o", "out", "--model", "moved"]) == 0
+
+
+def test_another_starting_model_is_refused_and_a_later_template_is_not_used(capsys):
+    stored = json.loads((path := Path("runs/fsdp/job.json")).read_text())
+    stored["job"]["model"]["chat_template"] = "added-at-a-later-resume.jinja"
+    edit_json(path, **stored)
+    edit_json(Path("model/config.json"), rms_norm_eps=0.5)
+    Path("out/.partial-of-a-killed-export").mkdir(parents=True)
+    assert main(["export", "runs/fsdp", "-o", "out"]) == 1
+    assert "trained with another starting model than this one; give that with --model" in capsys.readouterr().err
+    assert main(["export", "runs/fsdp", "-o", "out", "--accept-changes"]) == 0
+    assert Path("out/chat_template.jinja").read_text() == Path("model/chat_template.jinja").read_text()
 
 
 @pytest.mark.parametrize(

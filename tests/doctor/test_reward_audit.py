@@ -70,6 +70,7 @@ def test_verls_signature_a_sum_and_worker_processes_are_audited_too(audit):
 def test_a_function_that_hangs_is_ended(audit, monkeypatch):
     monkeypatch.setattr(reward, "AUDIT_SECONDS", 0.2)
     assert "did not score a few samples in 0.2 s" in audit("time.sleep(600)")
+    assert audit("time.sleep(600)", timeout=1, on_error=0) == ""
 
 
 def test_no_url_is_called_by_the_spec_or_by_a_function(audit):
@@ -82,6 +83,13 @@ def test_no_url_is_called_by_the_spec_or_by_a_function(audit):
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def test_a_function_whose_module_has_a_connection_is_not_called(audit):
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as open_one:
+        assert audit(f"return os.write({open_one.fileno()}, b'a sample')") == ""
+        with server.accept()[0] as accepted, pytest.raises(BlockingIOError):
+            accepted.recv(1, socket.MSG_DONTWAIT)
 
 
 def test_a_launch_does_not_call_the_function(audit, node, monkeypatch):

@@ -242,7 +242,7 @@ def test_odd_values_give_a_spec_that_lint_can_explain(tmp_path):
 
 @pytest.mark.parametrize(("flags", "factor"), [("", 1), (PENALISED, 2)])
 def test_a_mixed_file_is_scored_by_its_data_source_at_verls_scale(vime_import, flags, factor):
-    reward = vime_import(RECIPE + flags + "data.train_files=/d/ours.parquet").job().reward
+    reward = vime_import(RECIPE + flags + "data.train_files=/d/gsm8k_math_mix/train.parquet").job().reward
     assert (reward.by, reward.cases["openai/gsm8k"], reward.otherwise) == ("data_source", "gsm8k", None)
     dapo = reward.cases["math_dapo"]
     assert dapo == "dapo" if factor == 1 else (dapo.sum, dapo.weights) == ({"dapo": "dapo"}, {"dapo": 2})

@@ -231,3 +231,13 @@ def test_each_source_and_each_part_of_a_reward_gets_its_own_stand_in(tmp_path):
     tokenizer = load_tokenizer(small.model.path)
     away = Dataset(small.data, "data.sources.away", small.data.mixed["away"], tokenizer)
     assert [(prompt.row["kind"], prompt.row["answer"]) for prompt in away][:2] == [("a", "7"), ("b", "8")]
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_verls_function_is_called_only_on_real_rows(tmp_path, has_data):
+    (tmp_path / "theirs.py").write_text("def compute_score(data_source, solution_str, ground_truth): ...")
+    if has_data:
+        (tmp_path / "rows.csv").write_text("prompt,label\n1+1=,2\n")
+    changes = {"reward": {"function": "theirs.compute_score"}, "python_path": [str(tmp_path)]}
+    small, table = shrunk(make_job(changes | {"data.path": tmp_path / "rows.csv"}), tmp_path)
+    assert (small.reward.function == "theirs.compute_score", "reward" not in table.replaced) == (has_data, has_data)

@@ -23,7 +23,7 @@ def save(folder, step, rewards, eval_set=None, text=None):
         response = text or f"answer {at} to prompt {row} at step {step}"
         sample = Sample(prompt=text or f"prompt {row}", label=text or row, response=response, tokens=[1, 2])
         sample.reward, sample.reward_parts, sample.reward_error = reward, {text or "format": 0.125}, text
-        return sequence_of(sample, origin=f"{text or 'rows.jsonl'}, row {row}"[-200:])
+        return sequence_of(sample, context={"origin": f"{text or 'rows.jsonl'}, row {row}"[-200:]})
 
     groups = [[[sequence(row, *each)] for each in enumerate(group)] for row, group in enumerate(rewards, 1)]
     Output(folder).rollouts.mkdir(exist_ok=True)
@@ -138,3 +138,15 @@ def test_noise_and_a_healthy_run_are_no_symptom(tmp_path, steps):
             "eval/held": lambda step, rng=rng: None if step % 2 else sum(rng.random() < 0.3 for _ in range(30)) / 30,
         }
         assert found(tmp_path, seed, steps, **metrics) == [], seed
+
+
+def test_each_agents_prompt_is_shown_and_an_evaluation_alone_has_samples(tmp_path, report):
+    folder = make_output(tmp_path / "job", steps=0)
+    team = [Sample(prompt=f"to the {role}", response=f"by the {role}", tokens=[1]) for role in ("solver", "judge")]
+    team[0].reward, team[1].reward = 0, 1
+    Output(folder).rollouts.mkdir()
+    write_rollouts(Output(folder).rollouts_of(0, "aime"), 0, [[list(map(sequence_of, team))]], True)
+    shown = [
+        text for text in section(report(folder), "<summary>Step 0") if " the solver" in text or " the judge" in text
+    ]
+    assert shown == ["to the solver", "by the solver", "to the judge", "by the judge"]

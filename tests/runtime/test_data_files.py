@@ -44,6 +44,8 @@ FILES = {
     "excel.csv": as_csv("utf-8-sig", lineterminator="\n").replace(b"\n", b"\r\n") + b",\r\n",
     "european.csv": as_csv(delimiter=";"),
     "index.csv": b',prompt, label\n0,"say ""\xc3\xa9"",\tthen;\nstop",007\n\n1,NA,1e3',
+    "stated.csv": b"sep=|\r\n" + as_csv(delimiter="|"),
+    "typed.csv": as_csv().replace(b",label", b", label").replace(b",007", b", 007"),
     "rows.tsv": as_csv(delimiter="\t"),
     "unicode-text.tsv": as_csv("utf-16", delimiter="\t"),
     "stream.arrow": as_arrow(),
@@ -84,7 +86,7 @@ def listed(tmp_path):
     def list_files(path, *names):
         for name in names:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).touch()
+            (tmp_path / name).write_text(name.partition(".")[0])
         return [file.removeprefix(f"{tmp_path}/") for file in data_files(f"{tmp_path}/{path}")]
 
     return list_files
@@ -99,9 +101,11 @@ def test_a_folder_gives_its_shards_in_the_order_of_their_numbers(listed):
 @pytest.mark.parametrize(
     ("names", "problem", "pattern", "chosen"),
     [
-        (["data/test-0.parquet", "data/train-0.parquet"], "mixes the splits test and train", "**/*train*", 1),
-        (["rows.jsonl", "rows.parquet"], "may hold the same rows", "*.parquet", 1),
-        (["a.parquet", "b.jsonl.zst"], "has b.jsonl.zst, which vime cannot read", "*.parquet", 0),
+        (["data/test-0.parquet", "data/train-0.parquet"], "splits test and train", "**/*train*.parquet", 1),
+        (["train/0.jsonl", "validation/0.jsonl"], "splits train and validation", "**/*train*/**/*.jsonl", 0),
+        (["rows.jsonl", "rows.jsonl.gz"], "has rows.jsonl.gz beside its .jsonl files", "**/*.jsonl", 0),
+        (["0.jsonl", "b.jsonl.zst"], "has b.jsonl.zst beside its .jsonl files", "**/*.jsonl", 0),
+        (["a-metadata.json", "the-rows-themselves.csv"], "has a-metadata.json beside its .csv", "**/*.csv", 1),
     ],
 )
 def test_an_ambiguous_folder_is_refused_with_a_pattern_that_works(listed, tmp_path, names, problem, pattern, chosen):
@@ -112,7 +116,7 @@ def test_an_ambiguous_folder_is_refused_with_a_pattern_that_works(listed, tmp_pa
 
 
 def test_a_pattern_matches_each_file_once_and_a_real_name_is_no_pattern(listed):
-    assert listed("**", "a/1.jsonl", "a/b/2.jsonl") == ["a/1.jsonl", "a/b/2.jsonl"]
+    assert listed("**", "a/1.jsonl", "a/license_qa.jsonl", "_temporary/2.jsonl") == ["a/1.jsonl", "a/license_qa.jsonl"]
     assert listed("rows[1].jsonl", "rows[1].jsonl", "rows1.jsonl") == ["rows[1].jsonl"]
     with pytest.raises(JobError, match=r"no file matches .*\*\.parquet"):
         listed("*.parquet")
@@ -137,6 +141,9 @@ def test_a_saved_hugging_face_dataset_is_read_without_its_caches(tmp_path):
         {"image": {"bytes": None, "path": "7"}},
         {"image_1": "figures/7.PNG"},
         {"videos": ["clip"]},
+        {"image_url": "https://images.example/i/123"},
+        {"img": "a.jpg"},
+        {"image_base64": "iVBORw0KGgo"},
         {"image": "data:image/png;base64,AAAA"},
     ],
 )

@@ -64,6 +64,7 @@ def test_a_column_chooses_the_reward_also_inside_a_sum(scored):
     [
         ({"by": "kind", "cases": {"a": "exact"}}, "row 2 has the kind 'b', and the reward has cases only for a; add"),
         ({"by": "knid", "cases": {"a": "exact"}, "otherwise": "exact"}, "row 1 has no column 'knid'"),
+        ({"by": "info.tsak", "cases": {"a": "exact"}, "otherwise": "exact"}, "no column 'info.tsak' .* only task;"),
         ({"by": "kind", "cases": {"a": "exact", "b": "gsm8k"}}, "row 2 cannot be scored by gsm8k"),
         (function("no_key"), r"gave {'accuracy': 1} on .*row 1; a map must have the key reward or score"),
         (function("recursive"), r'calls args\.score\(sample\), which calls it again; .*args\.score\(sample, "math"\)'),
@@ -73,7 +74,7 @@ def test_a_column_chooses_the_reward_also_inside_a_sum(scored):
 )
 def test_a_mistake_is_named(scored, reward, problem):
     with pytest.raises(JobError, match=problem):
-        scored(reward, [{"prompt": "a", "label": "word", "kind": kind} for kind in "ab"])
+        scored(reward, [{"prompt": "a", "label": "word", "kind": kind, "info": {"task": "a"}} for kind in "ab"])
 
 
 @pytest.mark.parametrize("processes", [0, 1])

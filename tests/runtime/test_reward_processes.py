@@ -65,6 +65,14 @@ def test_a_failed_call_takes_its_children_along_and_the_next_gets_a_new_worker(r
     run(scenario, processes=1, timeout=timeout)
 
 
+def test_vimes_own_loading_is_outside_the_timeout_and_what_follows_is_not(run):
+    async def scenario(score):
+        loaded, hung = await asyncio.gather(score("load", "first"), score("load hang", "second"))
+        assert loaded.reward == 1 and "timeout of 2 s" in hung.error
+
+    run(scenario, processes=2, timeout=2, on_error=0)
+
+
 def test_an_exception_names_its_line_and_keeps_the_worker(run, tmp_path):
     async def scenario(score):
         failed, fine = await score("raise", "first"), await score("fork daemon", "second")

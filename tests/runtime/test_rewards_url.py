@@ -36,11 +36,11 @@ async def serving(handler, port):
         await runner.cleanup()
 
 
-def scores(handler, responses=("2",), url=PRIVATE_URL, port=None, token=None):
+def scores(handler, responses=("2",), url=PRIVATE_URL, port=None, token=None, **settings):
     port = port or free_port()
 
     async def run():
-        hook = Scorers(None).of(CustomReward(url=url.format(port=port), token=token))
+        hook = Scorers(None).of(CustomReward(url=url.format(port=port), token=token, **settings))
         async with serving(handler, port):
             try:
                 samples = [Sample(prompt="1+1=", response=response, label=2) for response in responses]
@@ -134,6 +134,10 @@ def test_one_sample_that_times_out_scores_0_aloud(monkeypatch, caplog):
     monkeypatch.setattr(service, "TIMEOUT_SECONDS", 1.0)
     assert scores(hanging_on_loop, ["2", "loop", "2"]) == [1, 0, 1]
     assert "answers others; it scores 0" in caplog.text
+
+
+def test_with_on_error_one_sample_that_times_out_is_a_failure():
+    assert scores(hanging_on_loop, ["2", "loop", "2"], timeout=1, on_error=-1) == [1, -1, 1]
 
 
 def test_a_service_that_answers_nothing_fails_the_job(monkeypatch):

@@ -46,7 +46,7 @@ def held(tmp_path):
 
 
 def saved(run, step, eval_set=None):
-    return pq.read_table(run.output.rollouts_of(step, eval_set)).to_pylist(maps_as_pydicts="strict")
+    return pq.read_table(run.output.rollouts_of(step, eval_set)).to_pylist()
 
 
 def files(folder):
@@ -54,7 +54,7 @@ def files(folder):
 
 
 def test_every_sample_is_saved_with_its_row_tokens_rewards_and_advantage(job, monkeypatch):
-    monkeypatch.setattr(rollouts, "ROW_GROUP_TOKENS", 100)
+    monkeypatch.setattr(rollouts, "ROW_GROUP_BYTES", 2000)
     keys = SAVING | {"rollout.prompts_per_step": 40, "train.steps": 2, "algorithm.advantage": "centered"}
     (run := job(keys, reward=lambda sample: {"reward": sample.index % 2, "size": sample.label})).start()
     rows, tokenizer = saved(run, 2), make_tokenizer()
@@ -72,7 +72,7 @@ def test_every_sample_is_saved_with_its_row_tokens_rewards_and_advantage(job, mo
         "label_is_json": True,
         "status": "truncated",
         "reward": 1,
-        "reward_parts": {"size": 39},
+        "reward_parts": '{"size": 39.0}',
         "reward_error": None,
         "advantage": 0.5,
         "trained": True,
@@ -97,6 +97,39 @@ def test_filtered_groups_are_saved_as_not_trained(job):
     ] * 2
 
 
+def test_a_masked_response_is_saved_as_not_trained(job):
+    def reward(sample):
+        sample.status = sample.Status.TRUNCATED if sample.index % 2 else sample.Status.COMPLETED
+        return sample.index
+
+    (run := job(SAVING | {"train.steps": 1, "algorithm.overlong": {"mask": True}}, reward=reward)).start()
+    assert [row["trained"] for row in saved(run, 1)] == [True, False] * 2
+
+
+def test_large_rows_are_held_once_for_a_group_and_written_a_few_at_a_time(job, tmp_path, monkeypatch):
+    rows = [row | {"tests": "x" * 100_000} for row in ROWS[:2]]
+    monkeypatch.setattr(rollouts, "ROW_GROUP_BYTES", 150_000)
+    monkeypatch.setattr(
+        archive, "write_rollouts", lambda *a, **k: (held.extend(a[2]), rollouts.write_rollouts(*a, **k))
+    )
+    held, keys = [], SAVING | {"train.steps": 1, "data.path": write_rows(tmp_path / "large.jsonl", rows)}
+    (run := job(keys)).start()
+    assert all(first.context["row"] is second.context["row"] for [first], [second] in held) and len(held) == 2
+    assert pq.ParquetFile(run.output.rollouts_of(1)).num_row_groups == 2
+
+
+def test_a_resume_sets_aside_the_files_of_steps_that_it_makes_again(job):
+    async def crash(cluster, *event):
+        if event == ("train", 4):
+            raise JobError("a crash")
+
+    with pytest.raises(JobError, match="a crash"):
+        job(SAVING).start(crash)
+    (run := job(SAVING | {"train.steps": 3})).start()
+    assert sorted(step for _, step in run.output.saved_rollouts()) == [1, 2, 3]
+    assert files(run.output.rollouts / "superseded") == ["step-3.parquet", "step-4.parquet"]
+
+
 def test_what_a_hook_leaves_on_a_sample_is_saved_as_text(job):
     def reward(sample):
         sample.response, sample.label = "half an emoji \ud83d", {1, 2}
@@ -107,6 +140,19 @@ def test_what_a_hook_leaves_on_a_sample_is_saved_as_text(job):
     first, second, *_ = saved(run, 1)
     assert (first["response"], first["label"]) == ("half an emoji \\ud83d", '"{1, 2}"')
     assert "itself" in first["metadata"] and "lock" in json.loads(second["metadata"])
+
+
+def test_a_secret_that_a_hook_leaves_on_a_sample_is_not_saved(job, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", secret := "made-up-key")
+
+    def reward(sample):
+        sample.metadata["headers"] = f"Bearer {secret}"
+        return sample.index
+
+    keys = SAVING | {"secrets": ["JUDGE_KEY"], "train.overlap": True}
+    (run := job(keys, reward=reward)).start(stopping_at("train", 2))
+    for text in (saved(run, 1)[0]["metadata"], (run.output.checkpoint(2) / "next-step.jsonl").read_text()):
+        assert "Bearer ***" in text and secret not in text
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -243,6 +289,22 @@ def test_the_best_step_is_kept_even_if_no_checkpoint_was_due(job, held, scores, 
     assert len(json.loads((run.output.checkpoint(kept[0]) / "weights.json").read_text())) == kept[0]
 
 
+@pytest.mark.parametrize(("keep", "kept"), [(2, [3, 5, 6]), ("all", [3, 5, 6]), (1, [5, 6])])
+def test_a_beaten_best_goes_and_takes_no_scheduled_checkpoints_place(job, held, keep, kept):
+    keys = {"checkpoint": {"every": 3, "keep": keep, "best": "eval/held"}, "eval": {"data": {"held": held}, "every": 1}}
+    (run := job(keys, reward=by_version([0, 1, 2, 3, 4, 5, 0]))).start()
+    assert run.checkpoints == kept
+
+
+def test_scores_of_another_evaluation_set_are_not_compared(job, held, caplog):
+    keys = {"checkpoint": {"every": 6, "keep": 1, "best": "eval/held"}, "eval": {"data": {"held": held}, "every": 1}}
+    reward = by_version([0, 9, 8, 1, 3, 2, 1])
+    job(keys | {"train.steps": 2}, reward=reward).start()
+    write_rows(Path(held), [{"prompt": "60+1=", "label": 60}])
+    (run := job(keys, reward=reward)).start()
+    assert run.checkpoints == [4, 6] and "checkpoint.best starts anew" in caplog.text
+
+
 def test_a_misspelt_part_as_the_best_metric_gives_one_warning(job, caplog):
     job({"checkpoint.best": "reward/acc"}, reward=lambda sample: {"reward": sample.index, "accuracy": 1}).start()
     assert caplog.text.count("checkpoint.best is reward/acc, but the reward has reported reward/accuracy") == 1
@@ -272,6 +334,15 @@ def test_a_restart_after_going_back_does_not_go_back_again(job):
     run.start(stopping_at("train", 4), flags=["--from-step=2"])
     run.start(flags=["--from-step=2", "--restart"])
     assert run.cluster.named("train")[0] == ("train", 5)
+
+
+def test_a_slurm_job_goes_back_once_however_often_it_is_requeued(job):
+    job({"checkpoint.keep": "all", "train.steps": 4}).start()
+    (run := job({"checkpoint.keep": "all"})).start()
+    for slurm_job, first_step in ((7, 3), (7, 4), (8, 3)):
+        run.start(stopping_at("train", first_step), flags=["--from-step=2", f"--slurm-job={slurm_job}"])
+        assert run.cluster.named("train") == [("train", first_step)]
+    assert (run.output.root / "previous/model-step-4").is_dir()
 
 
 @pytest.mark.parametrize(

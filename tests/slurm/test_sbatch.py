@@ -52,13 +52,10 @@ def test_the_nodes_find_their_addresses_and_share_a_token(submit):
     ]
 
 
-def test_a_requeued_job_does_not_go_back_again(submit):
-    body = 'echo "flags: ${*:7:3}"; [[ -n ${SLURM_RESTART_COUNT:-} ]] || sleep 600'
-    job = submit(body, "--from-step", "2", "--accept-changes")
-    wait_for(lambda: "flags: --from-step 2 --accept-changes" in job.text, "the first start")
-    job.requeue()
+def test_going_back_is_tied_to_the_jobs_id(submit):
+    job = submit('echo "flags: ${*:7:3} of $SLURM_JOB_ID."', "--from-step", "2")
     assert job.wait() == "COMPLETED", job.text
-    assert "flags: --accept-changes --ray" in job.text
+    assert re.search(r"flags: --slurm-job=(\d+) --from-step 2 of \1\.", job.text)
 
 
 def test_an_ascend_job_asks_for_its_devices_and_options_stay_text(slurm, submit):

@@ -45,6 +45,7 @@ def findings(changes):
         (MIXED | {"reward.timeout": 3}, "reward-setting reward.timeout"),
         ({"reward": {"by": "kind"}}, "reward-setting reward.by"),
         ({"reward": {"function": "a.b", "processes": 0, "timeout": 3}}, "reward-setting reward.timeout"),
+        ({"checkpoint.best": "reward/accuracy"}, "best-metric checkpoint.best"),
         ({"checkpoint.best": "loss"}, "best-metric checkpoint.best"),
         ({"checkpoint.best": "eval/a/pass@2", "eval.data.a": "/a.jsonl"}, "best-metric checkpoint.best"),
         (LONG_EVALUATION, "beyond-positions eval.data.a.max_response_tokens"),
@@ -60,6 +61,9 @@ def test_a_mistake_gives_its_finding_and_no_other(changes, finding):
     "changes",
     [
         MIXED | {"checkpoint.best": "source/code/reward"},
+        EVALUATING | {"data.path": None},
+        {"reward": {"sum": {"a": {"sum": {"b": "math"}}}}, "checkpoint.best": "reward/a/b"},
+        {"reward": {"function": "a.b"}, "checkpoint.best": "reward/any"},
         {"data.path": ["/data/v1.2", "/data/a.tsv.gz"]},
         {"eval.data.a": {"path": "/a.jsonl", "samples_per_prompt": 6}, "checkpoint.best": "eval/a/pass@6"},
         EVALUATING | {"rollout.temperature": 0, "rollout.samples_per_prompt": 1, "checkpoint": False},
@@ -76,7 +80,7 @@ def test_set_changes_a_rewards_setting_and_replaces_its_scorer(tmp_path):
 
     assert reward("reward.weights.judge=2") == reward() | {"weights": {"judge": 2}}
     assert reward("reward.sum.more=exact")["sum"].keys() == {"right", "judge", "more"}
-    assert reward("reward.function=a.b", "reward.timeout=3") == {"function": "a.b", "timeout": 3}
+    assert reward("reward.function=a.b", "reward.timeout=3", "reward.function=c.d") == {"function": "c.d", "timeout": 3}
 
 
 def test_a_container_mounts_the_folder_of_a_pattern():

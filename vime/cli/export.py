@@ -18,8 +18,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shard-size", type=_size, default="4GiB", metavar="SIZE", help="of a file, and so of memory (default: 4GiB)"
     )
-    parser.add_argument("--model", metavar="PATH", help="the starting model, if it is not at the job's model.path")
+    parser.add_argument("--model", metavar="DIR", help="the starting model, if it is not at the job's model.path")
     parser.add_argument("--chat-template", metavar="FILE", help="likewise for model.chat_template")
+    parser.add_argument(
+        "--accept-changes", action="store_true", help="even if those are not what the step started from"
+    )
 
 
 def _step(text: str) -> int | str:
@@ -42,9 +45,8 @@ def run(args: argparse.Namespace) -> int:
     except ModuleNotFoundError:  # not asked beforehand, since Ray need not be there
         require_extra("runtime")
         raise
-    path = os.path.abspath(args.model) if args.model and os.path.isdir(args.model) else args.model
-    given = {"model.path": path, "model.chat_template": args.chat_template}
+    given = {"model.path": args.model and os.path.abspath(args.model), "model.chat_template": args.chat_template}
     model = {key: value for key, value in given.items() if value}
-    step = export(Output(args.output), args.step, args.folder, args.shard_size, model)
+    step = export(Output(args.output), args.step, args.folder, args.shard_size, model, args.accept_changes)
     print(f"wrote step {step} to {args.folder}")
     return 0

@@ -1,5 +1,6 @@
 """Runs a rehearsal from start to end."""
 
+import re
 from pathlib import Path
 
 from vime.rehearsal import cpu, stand_ins
@@ -48,7 +49,8 @@ def run_miniature(mini: Miniature, say: Say) -> Table:
         with reserved_port_block() as port_base:
             _perform(mini, settings, *compile_launches(mini, port_base), say)
     except JobError as error:
-        note = f"\nThe data was not the job's: {data}" if (data := mini.table.replaced.get("data")) else ""
+        made_up = (text for topic, text in mini.table.replaced.items() if re.fullmatch(r"data( [\w.-]+)?", topic))
+        note = "".join(f"\nThe data was not the job's: {text}" for text in made_up)
         raise JobError(f"{error}{note}") from None
     return mini.table
 

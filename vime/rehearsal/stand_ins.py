@@ -16,6 +16,7 @@ from vime.runtime.algorithm.functions import ADVANTAGE, FILTER, POLICY_LOSS
 from vime.runtime.output.tracking import enabled_trackers, is_tracker_installed
 from vime.runtime.system.errors import JobError
 from vime.spec.loading.tree import put
+from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import Rows
 from vime.spec.models.rewards import CustomReward, Reward, nested_rewards
@@ -39,7 +40,7 @@ def use_data(mini: Miniature, calls_urls: bool) -> None:
     elif job.trains:
         sources = job.data.mixed.items()
         mini.changes["data.sources"] = {name: _rows(mini, f"data {name}", each, calls_urls) for name, each in sources}
-    if not all(any(map(_is_here, as_tuple(rows.path))) for rows in (job.sources or job.all_rows).values()):
+    if _has_made_up_rows(job):
         longest_suffix = max(len(rows.prompt_suffix.encode()) for rows in job.all_rows.values())
         mini.make_room_for_prompts(_PROMPT_TOKENS + longest_suffix)
     if job.eval:
@@ -62,6 +63,10 @@ def use_data(mini: Miniature, calls_urls: bool) -> None:
 def _rows(mini: Miniature, topic: str, rows: Rows, calls_urls: bool) -> dict[str, Any]:
     reward = _reward(mini, "reward" if rows.reward == mini.job.reward else f"{topic}'s reward", rows.reward, calls_urls)
     return rows.model_dump(exclude_none=True) | {"path": _files(mini, topic, rows), "reward": reward}
+
+
+def _has_made_up_rows(job: Job) -> bool:
+    return not all(any(map(_is_here, as_tuple(rows.path))) for rows in (job.sources or job.all_rows).values())
 
 
 def _is_here(path: str) -> bool:
@@ -112,6 +117,9 @@ def _reward(mini: Miniature, topic: str, reward: Reward, calls_urls: bool) -> An
         mini.table.replaced[topic] = "a comparison with the label for the URL, which only --call-reward-url calls"
     elif reward.function and (why := _why_absent(mini, reward.function)):
         mini.table.replaced[topic] = f"a comparison with the label for {why}"
+    elif reward.function and _has_made_up_rows(mini.job) and b"solution_str" in _source(mini, reward.function):
+        why = "which would read verl's columns, and the made-up rows have none"
+        mini.table.replaced[topic] = f"a comparison with the label for {reward.function}, {why}"
     elif reward.token and not os.environ.get(reward.token):
         raise JobError(f"--call-reward-url needs the secret {reward.token}; export it")
     else:
@@ -135,20 +143,24 @@ def _why_absent(mini: Miniature, function: str) -> str | None:
     """Returns why a function needs a stand-in. If all of python_path is here, a failed import is a real error."""
     folders, package = mini.job.python_path, function.partition(".")[0]
     absent = [folder for folder in folders if not os.path.isdir(folder)]
-    if not absent or PathFinder.find_spec(package, list(folders)) or _is_installed(function):
+    if not absent or PathFinder.find_spec(package, list(folders)) or _is_installed(mini, function):
         return None
     return f"{function}, since this machine lacks {', '.join(absent)}"
 
 
-def _is_installed(function: str) -> bool:
-    """Whether a function is installed, without importing it. A module that only shares the name does not count."""
-    package, *modules, name = function.split(".")
-    spec = find_spec(package)
+def _is_installed(mini: Miniature, function: str) -> bool:
+    """A module that only shares the name does not count."""
+    name = function.rpartition(".")[2]
+    return bool(re.search(rb"\b%b\b|import \*" % re.escape(name.encode()), _source(mini, function)))
+
+
+def _source(mini: Miniature, function: str) -> bytes:
+    """The text of a function's module, without importing it. Empty if this machine lacks it."""
+    package, *modules, _ = function.split(".")
+    spec = PathFinder.find_spec(package, list(mini.job.python_path)) or find_spec(package)
     for module in modules:
         spec = PathFinder.find_spec(module, list(spec.submodule_search_locations or ())) if spec else None
-    if not (spec and spec.origin and spec.has_location):
-        return False
-    return bool(re.search(rb"\b%b\b|import \*" % re.escape(name.encode()), Path(spec.origin).read_bytes()))
+    return Path(spec.origin).read_bytes() if spec and spec.origin and spec.has_location else b""
 
 
 def wrap_generation(mini: Miniature) -> None:

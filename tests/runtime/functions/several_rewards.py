@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from vime.runtime.rewards.base import UNTIMED
+
 
 def parts(args, sample):
     return {"score": 0.5, "is_long": np.bool_(len(sample.response) > 2), "prediction": "7", "missing": None}
@@ -56,6 +58,9 @@ def obeys(args, sample):
         pids.append(int(subprocess.check_output("setsid sleep 600 >/dev/null & echo $!", shell=True)))
     Path(f"{sample.label}.partial").write_text(" ".join(map(str, pids)))
     os.rename(f"{sample.label}.partial", sample.label)
+    if "load" in sample.response:
+        with UNTIMED.get()():
+            time.sleep(2.5)
     if "hang" in sample.response:
         time.sleep(600)
     if "segfault" in sample.response:

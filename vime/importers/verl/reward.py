@@ -1,6 +1,7 @@
 """Imports verl's reward: a function of the user's, or the scorer that a row's data_source selects."""
 
 import posixpath
+import re
 
 from vime.importers.algorithm import OVERLONG, has_unnormalized_advantage
 from vime.importers.draft import Draft
@@ -15,6 +16,7 @@ _CASES = {
 }
 # What the rows of verl's own files of these names select.
 _BY_FILE_NAME = {"gsm8k": "gsm8k", "dapo": "dapo", "aime": "dapo", "/math/": "math"}
+_VERLS_OWN_FILE = re.compile(r"(^|/)((gsm8k|math)/[^/]+|(dapo[-_]math[-_]17k|aime[-_]?\d*)(/[^/]+|\.parquet))$")
 _CUSTOM = ("reward.custom_reward_function", "custom_reward_function")
 
 
@@ -28,7 +30,7 @@ def import_reward(options: Overrides, paths: list[str]) -> None:
                 options.refuse("data.reward_fn_key", "a function gets the column data_source")
             return
         options.drop("it names no file", f"{section}.name")
-    if len(rewards) == 1 and None not in rewards:
+    if len(rewards) == 1 and all(_VERLS_OWN_FILE.search(path.lower()) for path in paths):
         draft.set("reward", rewards.pop(), "assumed from the file's name: verl goes by each row's data_source")
     else:
         draft.set("reward.by", column, "as in verl; a row with another value is refused at the start")

@@ -3,7 +3,6 @@
 Every sequence that a trainer gets also has `advantages` and `weights`, from updates.py.
 """
 
-import sys
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Literal
@@ -13,7 +12,6 @@ import numpy as np
 from vime.runtime.batching.sequence import TrainSequence
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
-from vime.runtime.system.nested import to_json_text
 
 
 def _loss_mask(sample: Sample) -> Any:
@@ -29,9 +27,7 @@ FROM_SAMPLE: dict[str, Callable[[Sample], Any]] = {"loss_mask": _loss_mask, "rol
 # Log-probabilities that the trainer computes before a step's first update, by the model that gives them.
 FROM_MODEL: dict[str, Literal["reference", "policy"]] = {"reference_log_probs": "reference", "old_log_probs": "policy"}
 
-# What only rollouts/ needs. It is kept as JSON, since a hook may have put anything there.
-_CONTEXT_FIELDS = ("row", "messages", "metadata")
-_KEPT_FIELDS = {field.name for field in fields(Sample)} - {"tokens", *_CONTEXT_FIELDS, *FROM_SAMPLE}
+_KEPT_FIELDS = {field.name for field in fields(Sample)} - {"tokens", "row", "messages", "metadata", *FROM_SAMPLE}
 
 
 class _CompactSample(Sample):
@@ -46,7 +42,7 @@ class _CompactSample(Sample):
         self._response = text.encode(errors="surrogatepass")
 
 
-def sequence_of(sample: Sample, version: int = 0, origin: str = "") -> TrainSequence:
+def sequence_of(sample: Sample, version: int = 0, context: dict[str, str] | None = None) -> TrainSequence:
     """Converts a sample's lists to arrays, which take an eighth of the memory. The sample is not changed."""
     prompt, response = np.split(np.array(sample.tokens, np.int32), [sample.prompt_length])
     columns = {name: values for name, read in FROM_SAMPLE.items() if (values := read(sample)) is not None}
@@ -54,6 +50,4 @@ def sequence_of(sample: Sample, version: int = 0, origin: str = "") -> TrainSequ
         if np.shape(values) not in ((), response.shape):
             raise JobError(f"a sample has {np.size(values)} values of {name} for {len(response)} response tokens")
     without_lists = _CompactSample(**{name: getattr(sample, name) for name in _KEPT_FIELDS})
-    # Interned, so that a group's samples share one copy.
-    context = {name: sys.intern(to_json_text(getattr(sample, name))) for name in _CONTEXT_FIELDS}
-    return TrainSequence(prompt, response, columns, without_lists, version, context=context | {"origin": origin})
+    return TrainSequence(prompt, response, columns, without_lists, version, context=context or {})

@@ -54,6 +54,7 @@ class Algorithm:
         advantages = self.advantages(rewards - length_penalties(self.job, lengths), lengths)
         for sequence, advantage in zip(sequences, advantages.tolist(), strict=True):
             sequence.columns["advantages"] = advantage
+            sequence.is_trained = not self._is_masked(sequence.sample) and bool(sequence.column("loss_mask").any())
         return group
 
     def _with_weights(self, episodes: list[list[TrainSequence]]) -> Update:

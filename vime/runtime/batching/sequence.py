@@ -24,6 +24,7 @@ class TrainSequence:
     version: int = 0  # the step whose weights generated its episode's oldest token
     is_filtered: bool = False  # dynamic sampling has left its group out of training
     context: dict[str, str] = field(default_factory=dict)  # its origin, row, messages and metadata, for rollouts/
+    is_trained: bool = False  # it has been in an update, with a token in the loss
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -17,9 +18,10 @@ from vime.runtime.data.files import data_files
 from vime.runtime.data.rows import Row, read_rows
 from vime.runtime.rewards.choice import leaves_for
 from vime.runtime.rewards.scorers import SCORERS
-from vime.runtime.sample import Messages
+from vime.runtime.sample import Messages, Sample
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import report_progress
+from vime.runtime.system.nested import to_json_text
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import Data, Rows
 from vime.spec.models.rewards import Reward
@@ -40,6 +42,16 @@ class Prompt:
     row: dict[str, Any]
     source: str
     reward: Reward
+
+    def context_of(self, sample: Sample) -> dict[str, str]:
+        """What rollouts/ keeps of a sample's origin, as JSON. A group's samples share what no hook has changed."""
+        own = {name: to_json_text(getattr(sample, name)) for name in ("messages", "metadata")}
+        return self._context | {name: text for name, text in own.items() if text != self._context[name]}
+
+    @cached_property
+    def _context(self) -> dict[str, str]:
+        as_json = {name: to_json_text(getattr(self, name)) for name in ("row", "messages", "metadata")}
+        return as_json | {"origin": self.origin}
 
 
 class _Spool:

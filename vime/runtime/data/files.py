@@ -3,6 +3,9 @@
 import glob
 import os
 import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from vime.runtime.system.errors import JobError, located
@@ -12,7 +15,7 @@ from vime.spec.planning.paths import is_pattern
 
 _DATA_ENDING = re.compile(r"\.(parquet|arrow|(jsonl?|ndjson|csv|tsv)(\.gz)?)$", re.IGNORECASE)
 # What tools and people leave beside the shards. Any other file might hold rows, so it is not skipped.
-_NOT_DATA = re.compile(r"[._].*|readme.*|licen[cs]e.*|.*\.(md|py|lock)|dataset_infos?\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)(\.txt|\.rst)?|.*\.(md|py|lock)|dataset_infos?\.json", re.IGNORECASE)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
 
 
@@ -24,7 +27,8 @@ def data_files(paths: str | tuple[str, ...]) -> list[str]:
 def _matches(path: str) -> list[str]:
     if os.path.exists(path) or not is_pattern(path):
         return [path]
-    found = [match for match in glob.glob(path, recursive=True) if not _NOT_DATA.fullmatch(Path(match).name)]
+    num_fixed = len(list(takewhile(lambda part: not is_pattern(part), Path(path).parts)))
+    found = [match for match in glob.glob(path, recursive=True) if _may_be_data(Path(match).parts[num_fixed:])]
     if "**" in path:  # it matches each folder, and the files in it too
         found = [match for match in found if not os.path.isdir(match)]
     if not found:
@@ -45,21 +49,32 @@ def _files_at(path: str) -> list[str]:
 def _shards(folder: Path) -> list[str]:
     """The names of a folder's files, at any depth. They must be of one format and one split."""
     names = sorted(glob.glob("**", root_dir=folder, recursive=True), key=_numbers_in_order)
-    names = [
-        name for name in names if not (folder / name).is_dir() and not any(map(_NOT_DATA.fullmatch, Path(name).parts))
-    ]
-    if not names:
-        raise JobError(f"the folder {folder} holds no data file")
-    choose = f"choose its files with a pattern, such as {folder}/"
-    endings = {name: found[0].lower().removesuffix(".gz") for name in names if (found := _DATA_ENDING.search(name))}
-    if other := next((name for name in names if name not in endings), None):
-        raise JobError(f"the folder {folder} has {other}, which vime cannot read; {choose}*.parquet")
-    if other := next((name for name in names if endings[name] != endings[names[0]]), None):
-        fix = f"{choose}*{endings[other]}"
-        raise JobError(f"the folder {folder} has {names[0]} and {other}, which may hold the same rows; {fix}")
-    if len(splits := sorted({split for name in names for split in _SPLIT.findall(name.lower())[-1:]})) > 1:
-        raise JobError(f"the folder {folder} mixes the splits {' and '.join(splits)}; {choose}**/*{splits[-1]}*")
-    return names
+    names = [name for name in names if not (folder / name).is_dir() and _may_be_data(Path(name).parts)]
+    endings = {name: found[0] for name in names if (found := _DATA_ENDING.search(name))}
+    if not endings:
+        raise JobError(f"the folder {folder} holds no data file{f', only such as {names[0]}' if names else ''}")
+    sizes = Counter[str]()
+    for name, ending in endings.items():
+        sizes[ending] += (folder / name).stat().st_size
+    main = max(sorted(sizes), key=sizes.__getitem__)
+    splits = {split: name for name in endings for split in _SPLIT.findall(name.lower())[-1:]}
+    if len(splits) > 1:
+        problem = f"mixes the splits {' and '.join(sorted(splits))}"
+        pattern = _pattern_of_split(split := "train" if "train" in splits else min(splits), splits[split], main)
+    elif other := next((name for name in names if endings.get(name) != main), None):
+        problem, pattern = f"has {other} beside its {main} files", f"**/*{main}"
+    else:
+        return names
+    raise JobError(f"the folder {folder} {problem}; choose its files with a pattern, such as {folder}/{pattern}")
+
+
+def _pattern_of_split(split: str, name: str, ending: str) -> str:
+    """`name` is one of the split's files, which has the split in its own name or in a folder's."""
+    return f"**/*{split}*{ending}" if split in Path(name).name.lower() else f"**/*{split}*/**/*{ending}"
+
+
+def _may_be_data(parts: Sequence[str]) -> bool:
+    return not any(map(_NOT_DATA.fullmatch, parts))
 
 
 def _numbers_in_order(name: str) -> list[str | int]:

@@ -19,8 +19,10 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "is a zip archive or a spreadsheet; save its rows as JSON Lines or CSV",
 }
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_MEDIA_COLUMN = re.compile(r"(image|video|audio)(_?\d+|_url|_path|_file)?(s?)")
-_MEDIA_TEXT = re.compile(r"data:\w+/|iVBOR|/9j/|.*\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|avi|mov|wav|flac)(\?|$)", re.I)
+_MEDIA_COLUMN = re.compile(r"(image|img|video|audio)(_?\d+|_url|_path|_file|_base64|_bytes)?(s?)")
+_MEDIA_TEXT = re.compile(
+    r"https?://|data:\w+/|iVBOR|/9j/|.*\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|avi|mov|wav|flac)(\?|$)", re.I
+)
 
 
 class Row(NamedTuple):

@@ -82,7 +82,7 @@ def _require_reward(reward: CustomReward) -> None:
     from vime.runtime.rewards.service import RewardService
 
     if reward.url:
-        RewardService(reward.url, reward.token)
+        RewardService(reward)
     elif reward.function and not verl_parameters(hook := Hook.load("reward function", reward.function)):
         _require_parameters(lambda: hook, ["args", "sample"])
 

@@ -13,7 +13,7 @@ from vime.runtime.doctor.software import missing_runtime
 from vime.runtime.system.processes import describe_exit, exit_at_once
 from vime.spec.models import Job
 from vime.spec.models.inputs import Rows
-from vime.spec.models.rewards import CustomReward
+from vime.spec.models.rewards import CustomReward, nested_rewards
 
 AUDIT_SECONDS = 30
 
@@ -32,15 +32,21 @@ def _in_a_child(job: Job, section: str, rows: Rows) -> list[Problem]:
     receiver, sender = context.Pipe(duplex=False)
     (child := context.Process(target=_report, args=(sender, job, section, rows))).start()
     sender.close()
+    functions = [
+        each for _, each in nested_rewards("", rows.reward) if isinstance(each, CustomReward) and each.function
+    ]
+    # The job itself survives a hang or a crash of such functions.
+    is_guarded = all(each.timeout and isinstance(each.on_error, float) for each in functions)
     try:
         if not receiver.poll(AUDIT_SECONDS):
-            fix = "if that is not as it should be, give the function a `timeout`"
-            return [warning(f"{section}: the reward did not score a few samples in {AUDIT_SECONDS} s", fix)]
+            cause = f"{section}: the reward did not score a few samples in {AUDIT_SECONDS} s"
+            return [] if is_guarded else [warning(cause, "if it hangs, give it both `timeout` and `on_error`")]
         return list(receiver.recv())
     except EOFError:
         child.join()
         how = describe_exit(child.exitcode or 0)
-        return [warning(f"{section}: the reward's process {how}", "try the function with `vime score`")]
+        cause = f"{section}: the reward's process {how}"
+        return [] if is_guarded else [warning(cause, "fix the function, or give it both `timeout` and `on_error`")]
     finally:
         child.kill()
         child.join()

@@ -1,6 +1,10 @@
 """Scores made-up responses to a few real rows. It forbids connections for good, so it needs a process of its own."""
 
+import contextlib
 import copy
+import os
+import socket
+import stat
 import sys
 from collections.abc import Iterator
 from itertools import islice
@@ -51,6 +55,8 @@ class Audit:
             self.scorers.of(self.rows.reward)
         except JobError:  # the checks of the hooks and the data report it
             return []
+        if _has_a_connection():  # the function's module has opened it, and sending on it is no audit event
+            return []
         sys.addaudithook(self._refuse_outside)
         verdicts = [verdict for each in questions if (verdict := await self._judge(each)) is not None]
         if failures := [verdict for verdict in verdicts if isinstance(verdict, JobError)]:
@@ -100,3 +106,13 @@ class Audit:
         if event.startswith(_OUTSIDE):
             self.has_reached_outside = True
             raise PermissionError(f"vime doctor does not allow {event}")
+
+
+def _has_a_connection() -> bool:
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # it is closed by now, or not connected
+            if stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                with socket.socket(fileno=os.dup(int(name))) as duplicate:
+                    if duplicate.family in (socket.AF_INET, socket.AF_INET6) and duplicate.getpeername():
+                        return True
+    return False

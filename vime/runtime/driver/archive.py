@@ -58,7 +58,7 @@ class Archive:
             disk = shutil.disk_usage(path.parent)
             if disk.total and disk.free < 2 * self._checkpoint_bytes:  # some network file systems give no size
                 raise JobError(f"the disk has {gib(disk.free)} free, which is kept for two checkpoints")
-            write_rollouts(path, step, groups, is_evaluation=eval_set is not None)
+            write_rollouts(path, step, groups, is_evaluation=eval_set is not None, secrets=self.job.secrets)
         except Exception as error:
             if not self._is_paused:
                 log.warning(f"samples are not saved from {path} on, until this is fixed: {error}")

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from vime.runtime.output.checkpoints.resume import Start, decide
-from vime.runtime.output.checkpoints.rewind import rewind
+from vime.runtime.output.checkpoints.rewind import rewind, set_later_rollouts_aside
 from vime.runtime.output.checkpoints.store import discard_partials
 from vime.runtime.output.metrics import drop_metrics_after
 from vime.runtime.output.paths import Output
@@ -18,6 +18,12 @@ from vime.runtime.system.verdict import Verdict, leave_verdict, reporting_errors
 from vime.spec.job_file import JobFile, JobFileError
 from vime.spec.models import Job
 
+_WENT_BACK_IN = "went_back_in_slurm_job"  # a key of status.json
+
+
+def _number_of(name: str, flags: list[str]) -> int | None:
+    return next((int(flag.partition("=")[2]) for flag in flags if flag.startswith(f"{name}=")), None)
+
 
 def check_start(job: Job, flags: list[str], *, verifies: bool = True) -> Start | Verdict:
     """Returns where the job starts from, or its verdict if it has finished. Raises a refusal, and changes no result."""
@@ -30,7 +36,9 @@ def check_start(job: Job, flags: list[str], *, verifies: bool = True) -> Start |
         "accepts_changes": "--accept-changes" in flags,
         "is_restart": "--restart" in flags,
     }
-    from_step = next((int(flag.partition("=")[2]) for flag in flags if flag.startswith("--from-step=")), None)
+    from_step, slurm_job = _number_of("--from-step", flags), _number_of("--slurm-job", flags)
+    if slurm_job and slurm_job == read_json(root / STATUS).get(_WENT_BACK_IN):  # it has been requeued since
+        from_step = None
     if from_step is not None and (wishes["is_fresh"] or not job.trains):
         other = "--fresh starts from step 1" if job.trains else "with train.steps: 0 this job loads none"
         raise JobError(f"--from-step resumes from a checkpoint, and {other}; leave one out")
@@ -59,9 +67,12 @@ def prepare(job_file: Path, flags: list[str]) -> Verdict | None:
         print(f"going back to step {step}; the later results are now in {later}")
     if step:
         drop_metrics_after(output.metrics, step)
+        set_later_rollouts_aside(output, step)
         print(f"resuming from step {step}")
     elif output.metrics.exists() or output.model.exists() or contents(output.checkpoints):
         move_aside(output.root, staying={output.logs.name, OWNER, STATUS} if "--restart" in flags else ())
+    if start.goes_back and (slurm_job := _number_of("--slurm-job", flags)):
+        update_status(output.root, **{_WENT_BACK_IN: slurm_job})
     write_whole(output.job_file, job_file.read_text(encoding="utf-8"))
     changes = start.manifest.accepted_changes
     update_status(output.root, state="starting", step=step, steps=job.train.steps, reason=None, changes=changes)

@@ -2,18 +2,17 @@
 
 import asyncio
 import logging
-import math
 from collections import ChainMap
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from vime.runtime.batching.sequence import ScoredGroup
+from vime.runtime.driver.best import BestWatch
 from vime.runtime.driver.step import Step
 from vime.runtime.driver.trainers import TrainerGroup
 from vime.runtime.output.checkpoints import store
 from vime.runtime.output.checkpoints.lookahead import save_lookahead
 from vime.runtime.output.checkpoints.manifest import Manifest
 from vime.runtime.output.journal import Journal
-from vime.runtime.output.metrics import is_number
 from vime.runtime.rollout.scheduler import Scheduler
 from vime.runtime.system.heartbeat import report_background_work_done, waiting_for
 from vime.spec.models import Job
@@ -33,41 +32,26 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._last_begun = start.step
-        self._metric = job.checkpoint.best if job.checkpoint else None
-        self._best = best.value if self._metric and (best := store.best_checkpoint(self.output, self._metric)) else None
-        self._has_warned = False
+        metric = job.checkpoint and job.checkpoint.best
+        self._best = BestWatch(job, metric, start, self.output) if metric else None
 
     def is_due(self, step: Step) -> bool:
         return self.job.checkpoint is not False and step.is_due(self.job.checkpoint.every)
 
-    def begin(self, step: Step) -> None:
+    def begin(self, step: Step, is_extra: bool = False) -> None:
         """Starts the checkpoint of the last trained step. Call `wait` before the trainer does anything else."""
         self._last_begun = step.number
-        self._writing = self._thread.submit(asyncio.run, self._write(self._manifest(step), self.scheduler.lookahead))
+        manifest = self._manifest(step).model_copy(update={"is_extra": is_extra})
+        self._writing = self._thread.submit(asyncio.run, self._write(manifest, self.scheduler.lookahead))
 
     def keep_if_best(self, step: Step) -> None:
         """Starts a checkpoint that is not due, if the step has the highest `checkpoint.best` so far."""
-        if not (self._metric and step.number):
-            return
-        if not is_number(value := step.metrics.get(self._metric, math.nan)):
-            self._warn_if_never_reported(step)
-        elif self._best is None or value > self._best:
-            self._best = value
-            if self._last_begun != step.number:
-                self.begin(step)
-
-    def _warn_if_never_reported(self, step: Step) -> None:
-        """Lint cannot know the names of a reward function's parts."""
-        family = str(self._metric).partition("reward/")[0] + "reward/"
-        was_measured = "reward/" in str(self._metric) and (family == "reward/" or "eval_seconds" in step.metrics)
-        if was_measured and self._best is None and not self._has_warned:
-            self._has_warned = True
-            parts = ", ".join(name for name in step.metrics if name.startswith(family)) or "no part"
-            log.warning(f"checkpoint.best is {self._metric}, but the reward has reported {parts}; correct the name")
+        if self._best and self._best.is_new_high(step) and self._last_begun != step.number:
+            self.begin(step, is_extra=True)
 
     def prune(self) -> None:
         """Call it at the end. The last step's score may have come after its checkpoint, and beaten an older one."""
-        if self.job.checkpoint and self._metric:
+        if self.job.checkpoint and self._best:
             self.journal.require_ownership()
             store.prune(self.output, self.job.checkpoint)
 
@@ -123,7 +107,7 @@ class Saver:
         with waiting_for("saving a checkpoint"):
             checksums = await self.trainer.save(folder)
         if lookahead:
-            save_lookahead(folder, lookahead)
+            save_lookahead(folder, lookahead, self.job.secrets)
         manifest.seal(folder, ChainMap(*checksums))
         self.journal.require_ownership()
         store.commit_checkpoint(self.output, folder, manifest.step, self.job.checkpoint)
@@ -133,4 +117,5 @@ class Saver:
     def _manifest(self, step: Step) -> Manifest:
         """The position counts only rows that were trained on. A resume draws the others again."""
         state = {"step": step.number, "data_position": self.scheduler.buffer.position, "metrics": dict(step.metrics)}
-        return self.start.model_copy(update=state)
+        best = {"best_basis": self._best.basis, "best_since": self._best.since} if self._best else {}
+        return self.start.model_copy(update=state | best)

@@ -1,7 +1,7 @@
 """The Parquet files in rollouts/, with a row for each sample. docs/results.md lists the columns."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vime.runtime.batching.sequence import ScoredGroup, TrainSequence
+from vime.runtime.system.logs import mask_secrets
 from vime.runtime.system.nested import to_json_text
 
 # A row group is built and compressed at once, so this bounds the writer's memory.
-ROW_GROUP_TOKENS = 1 << 19
+ROW_GROUP_BYTES = 8 << 20
 
 SCHEMA = pa.schema(
     {
@@ -25,7 +26,7 @@ SCHEMA = pa.schema(
         "label_is_json": pa.bool_(),
         "status": pa.string(),
         "reward": pa.float64(),
-        "reward_parts": pa.map_(pa.string(), pa.float64()),
+        "reward_parts": pa.string(),  # not a map, which pandas cannot write again
         "reward_error": pa.string(),
         "advantage": pa.float64(),
         "trained": pa.bool_(),
@@ -38,13 +39,15 @@ SCHEMA = pa.schema(
 )
 
 
-def write_rollouts(path: Path, step: int, groups: list[ScoredGroup], is_evaluation: bool = False) -> None:
-    """The file appears whole or not at all."""
+def write_rollouts(
+    path: Path, step: int, groups: list[ScoredGroup], is_evaluation: bool = False, secrets: Sequence[str] = ()
+) -> None:
+    """The file appears whole or not at all. The values of the variables named in `secrets` are masked in its text."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb") as file:
             with pq.ParquetWriter(file, SCHEMA, compression="zstd", write_statistics=["step", "reward"]) as writer:
-                for rows in _row_groups({"step": step, "is_evaluation": is_evaluation}, groups):
+                for rows in _row_groups({"step": step, "is_evaluation": is_evaluation}, groups, secrets):
                     writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
             file.flush()
             os.fsync(file.fileno())
@@ -53,22 +56,24 @@ def write_rollouts(path: Path, step: int, groups: list[ScoredGroup], is_evaluati
         partial.unlink(missing_ok=True)
 
 
-def _row_groups(shared: dict[str, Any], groups: list[ScoredGroup]) -> Iterator[list[dict[str, Any]]]:
-    rows, num_tokens = [], 0
+def _row_groups(
+    shared: dict[str, Any], groups: list[ScoredGroup], secrets: Sequence[str]
+) -> Iterator[list[dict[str, Any]]]:
+    rows, size = [], 0
     episodes = ((group_index, episode) for group_index, group in enumerate(groups) for episode in group)
     for index, (group_index, episode) in enumerate(episodes):
         for sequence in episode:
-            rows.append({**shared, "group_index": group_index, "index": index, **_columns(sequence)})
-            num_tokens += len(sequence)
-        if num_tokens >= ROW_GROUP_TOKENS:
+            rows.append({**shared, "group_index": group_index, "index": index, **_columns(sequence, secrets)})
+            size += 5 * len(sequence) + sum(len(value) for value in rows[-1].values() if isinstance(value, bytes))
+        if size >= ROW_GROUP_BYTES:
             yield rows
-            rows, num_tokens = [], 0
+            rows, size = [], 0
     if rows:
         yield rows
 
 
-def _columns(sequence: TrainSequence) -> dict[str, Any]:
-    sample, advantage = sequence.sample, sequence.columns.get("advantages")
+def _columns(sequence: TrainSequence, secrets: Sequence[str]) -> dict[str, Any]:
+    sample = sequence.sample
     is_json = not isinstance(sample.label, str)
     texts = sequence.context | {
         "source": sample.source,
@@ -76,14 +81,14 @@ def _columns(sequence: TrainSequence) -> dict[str, Any]:
         "response": sample.response,
         "label": to_json_text(sample.label) if is_json else sample.label,
         "status": sample.status.value,
+        "reward_parts": to_json_text(sample.reward_parts),
         "reward_error": sample.reward_error,
     }
-    return {name: None if text is None else _utf8(text) for name, text in texts.items()} | {
+    return {name: None if text is None else mask_secrets(_utf8(text), secrets) for name, text in texts.items()} | {
         "label_is_json": is_json,
         "reward": sample.reward,
-        "reward_parts": [(_utf8(name), value) for name, value in sample.reward_parts.items()],
-        "advantage": advantage,
-        "trained": advantage is not None and not sample.remove_sample,
+        "advantage": sequence.columns.get("advantages"),
+        "trained": sequence.is_trained,
         "weights_version": sequence.version,
         "response_length": len(sequence.response),
         "tokens": np.concatenate([sequence.prompt, sequence.response]),

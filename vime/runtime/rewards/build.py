@@ -56,5 +56,5 @@ class Scorers:
 
 
 def _service(reward: CustomReward) -> Scorer:
-    service = RewardService(str(reward.url), reward.token, reward.timeout)
+    service = RewardService(reward)
     return FunctionScorer(Hook(f"the reward at {service.name}", service.score, is_built_in=True, close=service.close))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vime.runtime.system.errors import JobError
-from vime.runtime.system.nested import column_value, to_json_text
+from vime.runtime.system.nested import column_value, from_json_text, to_json_text
 from vime.spec.models.rewards import CustomReward, Reward
 
 
@@ -15,8 +15,13 @@ def case_for(reward: CustomReward, row: dict[str, Any], origin: str) -> Reward:
     if chosen := reward.cases.get(value if isinstance(value, str) else to_json_text(value)):
         return chosen
     # In a misspelt column, `otherwise` would silently score every row.
-    if value is None and reward.by not in row and reward.by.partition(".")[0] not in row:
-        raise JobError(f"{origin} has no column {reward.by!r} to choose its reward by, only {', '.join(row):.400}")
+    outer, _, name = reward.by.rpartition(".")
+    beside = inner if isinstance(inner := from_json_text(column_value(row, outer)), dict) else row
+    if value is None and reward.by not in row and name not in beside:
+        raise JobError(
+            f"{origin} has no column {reward.by!r} to choose its reward by, only {', '.join(beside):.400}; "
+            "correct `by`, or give the row that column, which may be null"
+        )
     if not reward.otherwise:
         raise JobError(
             f"{origin} has the {reward.by} {value!r:.80}, and the reward has cases only for "

@@ -13,6 +13,7 @@ from yarl import URL
 
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
+from vime.spec.models.rewards import CustomReward
 
 REQUESTS_IN_FLIGHT = 64
 TIMEOUT_SECONDS = 60.0
@@ -30,15 +31,15 @@ class Refused(Exception):
 
 
 class RewardService:
-    def __init__(self, url: str, token: str | None = None, timeout: float | None = None) -> None:
-        """`token` is the name of the secret that is sent as a bearer token."""
+    def __init__(self, reward: CustomReward) -> None:
+        url, token, self._has_on_error = str(reward.url), reward.token, reward.on_error is not None
         try:
             self.url = URL(url)
             # Any other part may hold a credential.
             self.name = str(self.url.origin())
         except ValueError:
             raise JobError("the reward's url has no valid host and port; correct it") from None
-        self.timeout = timeout or TIMEOUT_SECONDS
+        self.timeout = reward.timeout or TIMEOUT_SECONDS
         self._token_name, self._token = token, _read_token(token) if token else None
         parts = [self._token, self.url.user, self.url.password, *self.url.query.values(), *self.url.parts[1:]]
         raw_parts = re.split(r"[/?&=@:]", url)
@@ -64,6 +65,8 @@ class RewardService:
             except TimeoutError:
                 cause, timeouts = f"no answer within {self.timeout:g} s", timeouts + 1
                 if timeouts > 1 and await self._is_up():
+                    if self._has_on_error:
+                        raise Unavailable(f"{cause} twice, although it answers other samples") from None
                     log.warning(f"{self.name} timed out twice on a sample, but answers others; it scores 0")
                     return 0.0
             log.debug(f"{self.name}: {cause}")

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 from vime.runtime.models.tokenizer import load_tokenizer, read_chat_template
+from vime.runtime.rewards.base import UNTIMED
 from vime.runtime.rewards.scorers import SCORERS
 from vime.runtime.rollout.codec import Codec
 from vime.runtime.rollout.session import CALLING_SESSION, Session
@@ -67,7 +68,8 @@ class HookArgs:
             raise ValueError(f"args.score has no reward {reward!r}; use one of {', '.join(SCORERS)}")
         if problem := SCORERS[reward].label_problem(sample.label):
             raise ValueError(f"{reward} cannot score it: {problem}; check data.label_key")
-        return await SCORERS[reward].score(self, sample)
+        with UNTIMED.get()():  # it has a limit of its own
+            return await SCORERS[reward].score(self, sample)
 
     def __getattr__(self, name: str) -> Any:
         if _ROUTER_NAMES.fullmatch(name):
@@ -104,7 +106,8 @@ class ArgsWithoutEngines(HookArgs):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return _load_once(self.job.model.path, read_chat_template(self.job.model))
+        with UNTIMED.get()():
+            return _load_once(self.job.model.path, read_chat_template(self.job.model))
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_codec", "_sessions"):

@@ -181,7 +181,11 @@ class Scheduler:
     async def _run(self, task: Task, prompt: Prompt, index: int) -> tuple[list[TrainSequence], Episode]:
         samples, version = await self.episodes.run(task, prompt, index)
         is_needed = self._filter.needs_samples and not task.is_evaluation
-        return [sequence_of(sample, version, prompt.origin) for sample in samples], samples if is_needed else []
+        is_saved = self.episodes.job.save_rollouts
+        sequences = [
+            sequence_of(sample, version, prompt.context_of(sample) if is_saved else None) for sample in samples
+        ]
+        return sequences, samples if is_needed else []
 
     async def _judged(self, prompt: Prompt, episodes: list[_Running]) -> ScoredGroup:
         results = [await episode for episode in episodes]

@@ -105,14 +105,21 @@ class FileScorer:
             self._num_failed[urls] += 1
         else:
             self._answered.add(urls)
-        saved = row.columns.get("reward")
-        saved = float(saved) if isinstance(saved, int | float) and math.isfinite(saved) else None
+        saved = _saved_reward(row)
         return Rescored(row.origin, score, saved, "" if saved in (None, score.reward) else _seen(leaves, sample))
 
     def _reward_of(self, source: str, is_evaluation: bool) -> Reward:
         """The reward of the data source or the evaluation set of that name, or else the job's."""
         own = (self.job.eval.sets if self.job.eval else {}) if is_evaluation else self.job.data.mixed
         return own[source].reward if source in own else self.job.reward
+
+
+def _saved_reward(row: Row) -> float | None:
+    try:
+        saved = float(row.columns["reward"])  # in CSV it is text
+    except (KeyError, TypeError, ValueError):
+        return None
+    return saved if math.isfinite(saved) else None
 
 
 def _seen(leaves: list[Reward], sample: Sample) -> str:

@@ -57,6 +57,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--node", required=True, help=argparse.SUPPRESS)
     stop.add_argument("--now", action="store_true", help="save nothing more: the steps since the checkpoint are lost")
     add_start_flags(start)
+    start.add_argument(
+        "--slurm-job",
+        dest="flags",
+        action="append",
+        type=lambda text: f"--slurm-job={int(text)}",
+        help=argparse.SUPPRESS,
+    )
     start.add_argument("--ray", nargs=argparse.REMAINDER, required=True, help=argparse.SUPPRESS)
     actions.add_parser("interface").add_argument("address")
 

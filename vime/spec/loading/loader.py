@@ -19,6 +19,7 @@ from vime.spec.loading.validation import Fault, job_with_holes, validate
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.defaults import with_defaults
+from vime.spec.models.rewards import KINDS
 
 MAX_EXTENDS_DEPTH = 16
 MAX_BASES = 64
@@ -218,8 +219,8 @@ def _replace(node: YamlNode, path: KeyPath, depth: int, value: YamlNode) -> Yaml
         items = list(node.value)
         items[int(part)] = _replace(old.node, path, depth + 1, value)
         return YamlNode(node.position, items)
-    # A key that chooses the scorer replaces the reward. Any other, such as `timeout`, changes the one that is there.
-    is_new_reward = is_reward(path[:depth]) and (part in ("function", "url") or (part in ("sum", "by") and not old))
+    # Another kind of scorer replaces the reward, and so does a URL, which must not get the old one's token.
+    is_new_reward = is_reward(path[:depth]) and (part == "url" or (part in KINDS and not old))
     old = old or Entry(value.position, YamlNode(value.position, None))
     entry = Entry(old.key_position, _replace(old.node, path, depth + 1, value))
     if not isinstance(node.value, dict) or is_new_reward:

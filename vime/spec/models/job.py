@@ -65,7 +65,7 @@ class Job(Section):
         "The Docker container, or false for bare metal. Default: on for Ascend, off for cpu."
     )
     model: Model = required("The model to train.")
-    data: Data = required("The prompts and their answers.")
+    data: Data = section(Data, "The prompts and their answers.")
     reward: Reward = required(
         "math, deepscaler, dapo, gsm8k, last_number, exact, or a map with function, url, sum or by."
     )

@@ -24,7 +24,7 @@ def job_length(job: Job) -> Problems:
     Passes: train.steps=null; train.epochs=2
     """
     if job.train.steps is not None and job.train.epochs:
-        hint = "keep one; `steps: null` drops a value that a base file gives"
+        hint = f"keep one; `{'steps' if job.trains else 'epochs'}: null` drops a value that a base file gives"
         yield error("train.epochs", "train.steps and train.epochs are both set", hint)
     elif job.train.steps is None and not job.train.epochs:
         yield error("train.steps", "the job has no length", "set train.steps or train.epochs")

@@ -8,7 +8,7 @@ from vime.spec.families.limits import cut_off_thinking
 from vime.spec.families.presets import Thinking, thinking_of
 from vime.spec.models import Job
 from vime.spec.models.inputs import is_folder
-from vime.spec.models.rewards import KINDS
+from vime.spec.models.rewards import KINDS, Reward
 from vime.spec.planning.paths import data_paths, models_by_key, node_paths, paths_by_key
 from vime.spec.rules.base import Problems, either, error, rule, warning
 
@@ -40,7 +40,7 @@ def data_source(job: Job) -> Problems:
     if data.path and data.sources:
         hint = "keep one; `path: null` drops a value that a base file gives"
         yield error("data.sources", "data.path and data.sources are both set", hint)
-    elif not data.path and not data.sources:
+    elif job.trains and not data.path and not data.sources:
         yield error("data.path", "the job has no data", "set data.path, or data.sources for a mix")
     unweighted = [name for name, source in data.mixed.items() if source.weight is None]
     if 0 < len(unweighted) < len(data.mixed):
@@ -252,12 +252,25 @@ def best_metric(job: Job) -> Problems:
     Fails: checkpoint.best=eval/aime
     Passes: checkpoint.best=eval/aime; eval.data.aime=/data/aime.jsonl
     """
-    if not job.checkpoint or not (metric := job.checkpoint.best):
+    if not job.trains or not job.checkpoint or not (metric := job.checkpoint.best):
         return
     sets = job.eval.sets if job.eval else {}
     known = ["reward", *(f"source/{name}/reward" for name in job.data.mixed)]
     for name, entry in sets.items():
         known += [f"eval/{name}", *(f"eval/{name}/pass@{k}" for k in entry.pass_sizes)]
-    if metric not in known and not metric.startswith(("reward/", *(f"eval/{name}/reward/" for name in sets))):
+    scored = [("reward/", source.reward) for source in job.sources.values()]
+    scored += [(f"eval/{name}/reward/", entry.reward) for name, entry in sets.items()]
+    is_part = any(metric.startswith(start) and _may_report(each, metric.removeprefix(start)) for start, each in scored)
+    if metric not in known and not is_part:
         hint = f"use {either(known[:12])}" + ", or add a set to eval.data" * (not sets)
         yield error("checkpoint.best", f"the job reports no score named {metric}", hint)
+
+
+def _may_report(reward: Reward, part: str) -> bool:
+    if isinstance(reward, str):
+        return False
+    if reward.sum:
+        name, _, inner = part.partition("/")
+        return name in reward.sum and (not inner or _may_report(reward.sum[name], inner))
+    cases = [*(reward.cases or {}).values(), *filter(None, [reward.otherwise])]
+    return any(_may_report(case, part) for case in cases) if reward.by else True

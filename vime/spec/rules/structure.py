@@ -42,7 +42,7 @@ Fails: rollout.temprature=0.7
 Passes: rollout.temperature=0.7""",
     "missing-key": """A required key is absent.
 
-Every job needs `name`, `cluster.hardware`, `model.path`, `data` and `reward`. A null counts as absent.
+Every job needs `name`, `cluster.hardware`, `model.path` and `reward`. A null counts as absent.
 
 Fails: reward=null
 Passes: reward=math""",

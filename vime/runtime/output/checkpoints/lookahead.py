@@ -4,6 +4,7 @@ next-step.jsonl has a line for each group, with its samples' text. next-step.npz
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from vime.runtime.algorithm.columns import sequence_of
 from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, sequences_of
 from vime.runtime.sample import Sample
+from vime.runtime.system.logs import mask_secrets
 from vime.runtime.system.nested import as_json
 
 _TEXT, _ARRAYS = "next-step.jsonl", "next-step.npz"
@@ -22,15 +24,16 @@ _FIELDS = (
 )
 
 
-def save_lookahead(folder: Path, groups: list[ScoredGroup]) -> None:
+def save_lookahead(folder: Path, groups: list[ScoredGroup], secrets: Sequence[str] = ()) -> None:
     def fields(sequence: TrainSequence) -> dict[str, Any]:
         sample = {name: getattr(sequence.sample, name) for name in _FIELDS} | {"status": sequence.sample.status.value}
         notes = {"is_filtered": sequence.is_filtered, "context": sequence.context}
         return {"sample": sample, "columns": list(sequence.columns), **notes}
 
-    with open(folder / _TEXT, "w", encoding="utf-8") as file:
+    with open(folder / _TEXT, "wb") as file:
         for group in groups:
-            print(json.dumps([list(map(fields, episode)) for episode in group], default=as_json), file=file)
+            line = json.dumps([list(map(fields, episode)) for episode in group], default=as_json)
+            file.write(mask_secrets(f"{line}\n".encode(), secrets))
     arrays = (array for s in sequences_of(groups) for array in (s.prompt, s.response, *s.columns.values()))
     np.savez(folder / _ARRAYS, *arrays)
 

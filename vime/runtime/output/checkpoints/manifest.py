@@ -32,6 +32,9 @@ class Manifest(BaseModel, frozen=True):
     hooks: dict[str, str] = {}  # fingerprints of the user's code and of reward URLs
     accepted_changes: list[str] = []
     metrics: dict[str, Any] = {}  # the step's so far, in case the run dies before it has written their line
+    is_extra: bool = False  # saved only because it was the best so far
+    best_basis: str = ""  # a fingerprint of what checkpoint.best is measured on
+    best_since: int = 0  # the values up to this step were measured on something else
     files: dict[str, int] = {}  # each one's CRC-32
 
     @classmethod

@@ -22,12 +22,23 @@ def rewind(output: Output, step: int) -> Path | None:
     for path in filter(Path.exists, [output.metrics, output.job_file]):
         shutil.copy2(path, aside)
     # In this order, an interrupted rewind leaves a run that resumes from one of its own checkpoints.
-    for path in filter(Path.exists, [*whole, *later, *_after(output.samples, step), *_after(output.rollouts, step)]):
+    for path in filter(
+        Path.exists,
+        [*whole, *_after(output.root, step), *later, *_after(output.samples, step), *_after(output.rollouts, step)],
+    ):
         (target := aside / path.relative_to(output.root)).parent.mkdir(exist_ok=True)
         move(path, target)
     return aside
 
 
+def set_later_rollouts_aside(output: Output, step: int) -> None:
+    """At a resume, so that a query of the folder never mixes two attempts at one step."""
+    for path in _after(output.rollouts, step):
+        (folder := output.rollouts / "superseded").mkdir(exist_ok=True)
+        path.replace(folder / path.name)
+
+
 def _after(folder: Path, step: int) -> list[Path]:
-    steps = ((path, re.search(r"step-(\d+)\.\w+$", path.name)) for path in folder.glob("*"))
+    """The entries that are named after a later step, such as step-7.jsonl or model-step-7."""
+    steps = ((path, re.search(r"step-(\d+)(?:\.\w+|-\d+)?$", path.name)) for path in folder.glob("*"))
     return [path for path, found in steps if found and int(found[1]) > step]

@@ -1,9 +1,16 @@
 """The settings that decide what a job learns, and how they differ from those of a checkpoint."""
 
+import json
 from typing import Any
 
 from vime.runtime.data.files import data_files
-from vime.runtime.output.checkpoints.fingerprints import MISSING, files_fingerprint, is_same_content, model_fingerprint
+from vime.runtime.output.checkpoints.fingerprints import (
+    MISSING,
+    files_fingerprint,
+    is_same_content,
+    model_fingerprint,
+    text_fingerprint,
+)
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.results import differences
 from vime.spec.models import Job
@@ -38,6 +45,17 @@ def learning_settings(job: Job) -> dict[str, Any]:
     if model.chat_template:
         files["model.chat_template"] = files_fingerprint([model.chat_template])
     return _values(job) | files
+
+
+def basis_of(job: Job, metric: str) -> str:
+    """A fingerprint of what a score is measured on. Its values compare only while that stays the same."""
+    kind, _, rest = metric.partition("/")
+    measured = [job.eval.sets[rest.partition("/")[0]]] if kind == "eval" and job.eval else job.sources.values()
+    parts = (
+        (_data_fingerprint(rows.path), _learnt(rows.reward), rows.model_dump(exclude={"path", "reward"}))
+        for rows in measured
+    )
+    return text_fingerprint("".join(sorted(json.dumps(part, sort_keys=True) for part in parts)))
 
 
 def changed_settings(saved: dict[str, Any], now: dict[str, Any], job: Job) -> list[str]:

@@ -29,8 +29,10 @@ class Best(NamedTuple):
 
 def best_checkpoint(output: Output, metric: str) -> Best | None:
     """The checkpoint at which a metric is highest, by metrics.jsonl. Of equals, the earliest."""
-    saved = set(saved_checkpoints(output))
-    lines = (line for line in read_metrics(output.metrics) if output.checkpoint(line["step"]) in saved)
+    saved = saved_checkpoints(output)
+    since = read_json(saved[0] / MANIFEST).get("best_since", 0) if saved else 0
+    steps = {int(folder.name.removeprefix("step-")) for folder in saved}
+    lines = (line for line in read_metrics(output.metrics) if line["step"] in steps and line["step"] > since)
     scored = (Best(line["step"], line[metric]) for line in lines if is_number(line.get(metric)))
     return max(scored, key=lambda each: each.value, default=None)
 
@@ -63,11 +65,12 @@ def commit_checkpoint(output: Output, partial: Path, step: int, settings: Checkp
 
 
 def prune(output: Output, settings: Checkpoint) -> None:
-    """Deletes all checkpoints but the newest and the best."""
-    best = settings.best and best_checkpoint(output, settings.best)
-    for old in saved_checkpoints(output)[settings.keep :] if isinstance(settings.keep, int) else []:
-        if best and old == output.checkpoint(best.step):
-            continue
+    """Deletes all checkpoints but the newest and the best. One that was saved only as a best is not counted."""
+    saved, best = saved_checkpoints(output), settings.best and best_checkpoint(output, settings.best)
+    counted = [folder for folder in saved if not (settings.best and read_json(folder / MANIFEST).get("is_extra"))]
+    kept = {*saved[:1], *counted[: settings.keep if isinstance(settings.keep, int) else None]}
+    kept |= {output.checkpoint(best.step)} if best else set()
+    for old in (folder for folder in saved if folder not in kept):
         # Renamed first, so that no partly deleted checkpoint is seen. A later start removes what NFS keeps.
         shutil.rmtree(_rename(old, old.with_name(f".{old.name}.old{_PARTIAL}")), ignore_errors=True)
 

@@ -148,7 +148,7 @@ def _named_curves(runs: list[Results]) -> dict[str, tuple[str, str]]:
     names = sorted({name for run in runs for name in run.metrics})
     passes = [found for name in names if (found := re.fullmatch(r"(eval/[^/]+)/pass@(\d+)", name)) and found[2] != "1"]
     largest = {found[1]: found[0] for found in sorted(passes, key=lambda found: int(found[2]))}.values()
-    curves = {}
+    curves: dict[str, tuple[str, str]] = {}
     for pattern, (title, note) in _NAMED_CURVES.items():
         matches = filter(
             None, (re.fullmatch(pattern, name) for name in names if "pass@" not in name or name in largest)

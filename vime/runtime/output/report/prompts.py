@@ -89,4 +89,7 @@ def followed(rollouts: Rollouts, eval_set: str, last_step: int, number: int | No
     groups = {step: group for step, group in groups.items() if group.samples}
     if not groups:
         rollouts.problems.append(f"the evaluation set {eval_set} has no prompt {number}")
-    return Followed(number, groups) if groups else None
+        return None
+    # The set's file may have been replaced at a resume.
+    rows = {step: (group.samples[0]["origin"], group.samples[0]["label"]) for step, group in groups.items()}
+    return Followed(number, {step: group for step, group in groups.items() if rows[step] == rows[max(rows)]})

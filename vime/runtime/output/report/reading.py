@@ -25,6 +25,6 @@ class Reading(NamedTuple):
         sets = run.eval_sets[:MAX_EVAL_SETS]
         titles = {"Training": None} | {f"Evaluation: {name}": name for name in sets}
         tallied = {title: each for title, name in titles.items() if (each := extremes(rollouts, name, last_step))}
-        prompts = {name: each for name in sets if (each := followed(rollouts, name, last_step, eval_prompt))}
+        prompts = {name: one for name in sets if (one := followed(rollouts, name, last_step, eval_prompt))}
         run.problems.extend(rollouts.problems)
         return cls(found, steps, tallied, prompts)

@@ -14,13 +14,14 @@ from vime.runtime.output.json_lines import JsonLines, JsonObject
 from vime.runtime.output.metrics import is_number
 from vime.runtime.output.paths import Output
 from vime.runtime.system.errors import JobError
+from vime.runtime.system.nested import from_json_text
 
 T = TypeVar("T")
 
 MAX_STEPS = 8
 MAX_GROUPS, MAX_SAMPLES, MAX_CHARACTERS = 6, 8, 2500
 # A step that is asked for shows more, within a number of characters for all its responses.
-ASKED_GROUPS, ASKED_SAMPLES, ASKED_CHARACTERS = 64, 16, 2_000_000
+ASKED_GROUPS, ASKED_SAMPLES, ASKED_CHARACTERS = 64, 16, 1_500_000
 MAX_PARTS = 12
 SHOWN_COLUMNS = [
     *("group_index", "source", "origin", "prompt", "label", "response", "response_length", "status"),
@@ -81,13 +82,15 @@ def shown_steps(
     whole = rollouts.steps_of(None, last_step)
     steps = sorted({*whole, *(step for step in few if step <= last_step and (not whole or step > whole[-1]))})
     near = {min(steps, key=lambda step: abs(step - each)) for each in list(notable)[:3] if steps}
-    chosen = {*evenly(steps, MAX_STEPS - len(near)), *near, *asked}
+    chosen = {*evenly(steps or [0], MAX_STEPS - len(near)), *near, *asked}
     shown = {}
     for step in sorted(chosen, reverse=True):
         if (table := rollouts.read(None, step, SHOWN_COLUMNS)) is not None:
             shown[step] = _from_rollouts(table, step in asked)
         elif step in few and (groups := _from_samples(output.samples / f"step-{step}.jsonl", rollouts.problems)):
             shown[step] = ShownStep(groups, None, step in asked)
+        elif step == 0 and (evaluation := _from_evaluation(rollouts, step in asked)).groups:
+            shown[step] = evaluation
     return shown
 
 
@@ -114,6 +117,15 @@ def _from_rollouts(table: Any, is_asked_for: bool) -> ShownStep:
     return ShownStep([group_in(table, index, size, limit) for index in chosen], len(ranked), is_asked_for)
 
 
+def _from_evaluation(rollouts: Rollouts, is_asked_for: bool) -> ShownStep:
+    """Step 0 has only an evaluation. Of several sets, each shows its few groups."""
+    names = sorted(name for name, step in rollouts.files if name and step == 0)[:MAX_STEPS]
+    tables = [table for name in names if (table := rollouts.read(name, 0, SHOWN_COLUMNS)) is not None]
+    sets = [_from_rollouts(table, is_asked_for and len(tables) == 1) for table in tables]
+    groups = sorted((group for each in sets for group in each.groups), key=lambda group: group.mean_reward or 0)
+    return ShownStep(groups, sum(each.num_groups or 0 for each in sets), is_asked_for)
+
+
 def group_in(table: Any, group_index: int, size: int, limit: int = MAX_CHARACTERS) -> ShownGroup:
     from pyarrow.compute import field as column
 
@@ -134,14 +146,22 @@ def _shown_group(rows: list[JsonObject], size: int, limit: int) -> ShownGroup:
     """Of a larger group, it keeps the best, the worst and some between them."""
     rewards = [row["reward"] for row in rows if is_number(row.get("reward"))]
     ranked = sorted(rows, key=lambda row: -row["reward"]) if len(rewards) == len(rows) else rows
-    limits = {"prompt": limit, "response": limit, "label": 200, "reward_error": 400}
+    prompts = [str(row.get("prompt")) for row in rows]
+    # An episode of several agents has several prompts, and each is shown.
+    prompt_limit = limit if len(set(prompts)) == 1 else limit // 3
+    limits = {"prompt": prompt_limit, "response": limit, "label": 200, "reward_error": 400}
     samples = [
         row
         | {name: shortened(row.get(name), most) for name, most in limits.items() if row.get(name) is not None}
-        | {"reward_parts": [(name[:60], value) for name, value in (row.get("reward_parts") or [])[:MAX_PARTS]]}
-        for row in evenly(ranked, size)
+        | {"reward_parts": _parts(row)}
+        for row in sorted(evenly(ranked, size), key=lambda row: prompts.index(str(row.get("prompt"))))
     ]
     return ShownGroup(samples, len(rows), fmean(rewards) if rewards else None)
+
+
+def _parts(row: JsonObject) -> list[tuple[str, Any]]:
+    parts = from_json_text(row.get("reward_parts"))
+    return [(name[:60], value) for name, value in parts.items()][:MAX_PARTS] if isinstance(parts, dict) else []
 
 
 def shortened(value: Any, limit: int) -> str:

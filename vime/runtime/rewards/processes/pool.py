@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from vime.runtime.rewards.base import Score, Scorer
-from vime.runtime.rewards.processes.server import HEADER, READY, Died, Failure, Start, framed
+from vime.runtime.rewards.processes.server import HEADER, PAUSE_CLOCK, READY, RESUME_CLOCK, Died, Failure, Start, framed
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
 
@@ -29,6 +29,18 @@ class _Worker:
             return pickle.loads(await self.reader.readexactly(size))
         except (EOFError, ConnectionError):
             return Died("was killed")
+
+    async def reply_within(self, seconds: float | None) -> Any:
+        """Raises TimeoutError. The time between a worker's pause and resume does not count."""
+        clock, num_pauses = asyncio.get_running_loop().time, 0
+        while True:
+            start = clock()
+            message = await asyncio.wait_for(self.receive(), None if num_pauses else seconds)
+            if message not in (PAUSE_CLOCK, RESUME_CLOCK):
+                return message
+            if seconds is not None and not num_pauses:
+                seconds -= clock() - start
+            num_pauses += 1 if message == PAUSE_CLOCK else -1
 
     def hang_up(self) -> None:
         """Tells the keeper to kill everything below it."""
@@ -75,7 +87,7 @@ class ProcessScorer(Scorer):
         reply: Any = Died("")
         try:
             worker.writer.write(request)
-            reply = await asyncio.wait_for(worker.receive(), self.timeout)
+            reply = await worker.reply_within(self.timeout)
         except TimeoutError:
             reply = Died(f"was killed at the timeout of {self.timeout:g} s")
         finally:  # also when the episode is cancelled, which leaves the call running

@@ -13,16 +13,18 @@ import struct
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any, NamedTuple, NoReturn
 
+from vime.runtime.rewards.base import UNTIMED
 from vime.runtime.rewards.functions import FunctionScorer
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.hooks import Hook
 from vime.runtime.system.processes import adopt_orphans, describe_exit, end_descendants, exit_at_once
 
 HEADER = struct.Struct("<Q")  # a message's size
-READY = "ready"
+READY, PAUSE_CLOCK, RESUME_CLOCK = "ready", "pause", "resume"
 
 
 class Start(NamedTuple):
@@ -101,12 +103,22 @@ def _work(connection: socket.socket) -> None:
     except JobError as error:
         connection.sendall(framed(Failure(str(error))))
         return
+    UNTIMED.set(partial(_untimed, connection))
     connection.sendall(framed(READY))
     while request := _receive(stream):
         reply = _reply(scorer, loop, start.args, *request)
         for printed in (sys.stdout, sys.stderr):
             printed.flush()  # a worker ends by being killed
         connection.sendall(reply)
+
+
+@contextlib.contextmanager
+def _untimed(connection: socket.socket) -> Iterator[None]:
+    connection.sendall(framed(PAUSE_CLOCK))
+    try:
+        yield
+    finally:
+        connection.sendall(framed(RESUME_CLOCK))
 
 
 def _reply(scorer: FunctionScorer, loop: asyncio.AbstractEventLoop, args: Any, origin: str, sample: Any) -> bytes:
