@@ -48,9 +48,9 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 
 def _rollouts_figure(output: Output) -> Figure:
-    last, size = read_metrics(output.metrics)[-1], output.rollouts_of(1).stat().st_size
+    last = read_metrics(output.metrics)[-1]
     waited, seconds = last["save_rollouts_seconds"], last["step_seconds"]
-    basis = f"{waited:.2f} s of {seconds:.0f} s; a file of {size / SAMPLES / RESPONSE_TOKENS:.1f} bytes a token"
+    basis = f"{waited:.2f} s of {seconds:.0f} s"
     return Figure.at_most("Percent of a step that waits for rollouts to be saved", 100 * waited / seconds, 1, basis)
 
 

@@ -3,6 +3,7 @@
 Every sequence that a trainer gets also has `advantages` and `weights`, from updates.py.
 """
 
+import zlib
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Literal
@@ -31,15 +32,15 @@ _KEPT_FIELDS = {field.name for field in fields(Sample)} - {"tokens", "row", "mes
 
 
 class _CompactSample(Sample):
-    """Keeps its response as UTF-8. With one emoji in it, a str takes four bytes for every character."""
+    """Keeps its response compressed. As a str, the text can take more memory than all the arrays."""
 
     @property
     def response(self) -> str:
-        return self._response.decode(errors="surrogatepass")
+        return zlib.decompress(self._response).decode(errors="surrogatepass")
 
     @response.setter
     def response(self, text: str) -> None:
-        self._response = text.encode(errors="surrogatepass")
+        self._response = zlib.compress(text.encode(errors="surrogatepass"), level=1)
 
 
 def sequence_of(sample: Sample, version: int = 0, context: dict[str, str] | None = None) -> TrainSequence:

@@ -14,7 +14,7 @@ from vime.runtime.system.logs import mask_secrets
 from vime.runtime.system.nested import to_json_text
 
 # A row group is built and compressed at once, so this bounds the writer's memory.
-ROW_GROUP_BYTES = 8 << 20
+ROW_GROUP_BYTES = 2 << 20
 
 SCHEMA = pa.schema(
     {
@@ -37,6 +37,12 @@ SCHEMA = pa.schema(
         "loss_mask": pa.list_(pa.int8()),
     }
 )
+# A dictionary pays only for what a group's samples share. On tokens it doubles the time, and saves nothing.
+_OPTIONS = {
+    "compression": "zstd",
+    "use_dictionary": ["prompt", "label", "row", "messages", "metadata"],
+    "write_statistics": ["step", "reward"],
+}
 
 
 def write_rollouts(
@@ -46,7 +52,7 @@ def write_rollouts(
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb") as file:
-            with pq.ParquetWriter(file, SCHEMA, compression="zstd", write_statistics=["step", "reward"]) as writer:
+            with pq.ParquetWriter(file, SCHEMA, **_OPTIONS) as writer:
                 for rows in _row_groups({"step": step, "is_evaluation": is_evaluation}, groups, secrets):
                     writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
             file.flush()
