@@ -89,6 +89,8 @@ def stale_groups(plain):
     groups, rng, gaps = make_groups(plain.job, seed=1), random.Random(0), []
     # The second update meets responses of the first with opposite rewards. Their ratios pass even the widest limits.
     groups[2] = [[replace(sample, reward=1 - sample.reward)] for [sample] in groups[0]]
+    # It meets others with the same rewards, whose ratios have moved to the side that PPO clips.
+    groups[3] = [[replace(sample)] for [sample] in groups[1]]
     for sample in (sample for group in groups for sample in samples_of(group)):
         noise = [rng.gauss(0, 0.4) for _ in sample.loss_mask]
         sample.rollout_log_probs = (plain.log_probs(plain.model, sample) - torch.tensor(noise)).tolist()
