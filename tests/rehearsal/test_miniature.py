@@ -57,7 +57,7 @@ def test_a_reference_job_keeps_its_features_in_a_few_processes(tmp_path, path):
     assert ("nodes" in table.shrunk) == (len(Layout.of(real).nodes) > 1)
 
     tokenizer = load_tokenizer(small.model.path)
-    data, *_ = [Dataset(small.data, *rows, tokenizer) for rows in small.all_rows.items()]
+    data, *_ = [Dataset(small, *rows, tokenizer) for rows in small.all_rows.items()]
     assert (len(data), data[0].label) == (16, "7")
     assert Path(small.data.path[0]).suffix == Path(real.data.path).suffix
     assert real.data.path in table.replaced["data"]
@@ -229,7 +229,7 @@ def test_each_source_and_each_part_of_a_reward_gets_its_own_stand_in(tmp_path):
     assert not any(reward.url for reward in small.custom_rewards.values()) and "reward right b" in table.replaced
     assert (small.eval.sets["held"].samples_per_prompt, small.eval.sets["held"].max_response_tokens) == (2, 16)
     tokenizer = load_tokenizer(small.model.path)
-    away = Dataset(small.data, "data.sources.away", small.data.mixed["away"], tokenizer)
+    away = Dataset(small, "data.sources.away", small.data.mixed["away"], tokenizer)
     assert [(prompt.row["kind"], prompt.row["answer"]) for prompt in away][:2] == [("a", "7"), ("b", "8")]
 
 

@@ -15,7 +15,7 @@ from vime.runtime.system.errors import JobError
 from vime.spec.models.inputs import Rows
 from vime.spec.models.rewards import CustomReward
 
-TOKENIZER, DATA = make_tokenizer(), make_job().data
+TOKENIZER, JOB = make_tokenizer(), make_job()
 ROWS = [{"prompt": "1+1=", "label": 2}, {"prompt": "é\u20282+2=", "label": 4}]
 ONE, TWO = (json.dumps(row, ensure_ascii=False) for row in ROWS)
 USER = {"role": "user", "content": "1+1="}
@@ -23,9 +23,9 @@ USER = {"role": "user", "content": "1+1="}
 
 def load(path, reward="last_number", first_rows=None, tokenizer=TOKENIZER, **settings):
     paths = tuple(map(str, path)) if isinstance(path, list) else str(path)
-    data = DATA.model_copy(update={"path": paths} | settings)
+    data = JOB.data.model_copy(update={"path": paths} | settings)
     rows = Rows(**{name: getattr(data, name) for name in Rows.model_fields.keys() - {"reward"}}, reward=reward)
-    return dataset.Dataset(data, "data", rows, tokenizer, first_rows)
+    return dataset.Dataset(JOB.model_copy(update={"data": data}), "data", rows, tokenizer, first_rows)
 
 
 @pytest.fixture

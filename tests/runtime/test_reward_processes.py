@@ -102,7 +102,7 @@ def test_calls_run_at_once_up_to_the_limit_and_a_cancelled_one_is_killed(run, tm
 
 DRIVER = """
 import asyncio, sys
-from vime.runtime.rewards.processes.pool import ProcessScorer
+from vime.runtime.rewards.processes import ProcessScorer
 from vime.runtime.sample import Sample
 sys.path.insert(0, sys.argv[1])
 scorer = ProcessScorer("it", "several_rewards.obeys", 1, None, None)

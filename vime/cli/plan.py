@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -45,7 +46,9 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(result, indent=2))
     else:
         training = (_algorithm, _batch) if spec.job.trains else ()
-        blocks = [part(result) for part in (_summary, _devices, _memory, _data, *training, _ports) if has_plan]
+        episode = (_episode,) if spec.job.rollout.has_conversations else ()
+        parts = (_summary, _devices, _memory, _data, *episode, *training, _ports)
+        blocks = [part(result) for part in parts if has_plan]
         blocks += [_suggestions(result, spec)] if args.suggest else []
         print("\n\n".join("\n".join(block) for block in blocks))
     return int(report.has_errors)
@@ -160,6 +163,19 @@ def _algorithm(result: Plan) -> Iterator[str]:
 
 def _choice(value: str | dict[str, str]) -> str:
     return value if isinstance(value, str) else f"{value['function']}'s"
+
+
+def _episode(result: Plan) -> Iterator[str]:
+    episode, batch = result["episode"], result["batch"]
+    yield "Each episode"
+    if agent := episode.get("agent"):
+        failure = "ends the job" if agent["on_error"] == "fail" else f"scores {agent['on_error']:g}"
+        yield f"  the agent {agent.get('function') or shlex.join(agent['command'])}"
+        yield f"  up to {agent['processes']:,} at once, each in a process on the head"
+        yield f"  up to {agent['timeout']:g} s besides its waits for the model; a failure {failure}"
+    else:
+        yield f"  up to {counted(episode['max_turns'], 'turn')}, with the tools {', '.join(episode['tools'])}"
+    yield f"  up to {batch['max_response_tokens']:,} tokens a reply, and {batch['max_sample_tokens']:,} a conversation"
 
 
 def _batch(result: Plan) -> Iterator[str]:

@@ -43,6 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--call-reward-url", action="store_true", help="send samples to the job's reward URL, not to a stand-in"
     )
     parser.add_argument(
+        "--replies", type=Path, metavar="FILE", help="for tools or an agent: the model's first replies, as a YAML list"
+    )
+    parser.add_argument(
         "--keep", type=Path, metavar="DIR", help="keep the derived specs, logs and results in this new folder"
     )
     add_overrides(parser)
@@ -54,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
     if args.call_reward_url and args.only and "inputs" not in args.only:
         raise InputError("only the part `inputs` calls the reward; add --only inputs", exit_code=2)
     job = _read_job(args.spec, args.overrides)
+    if args.replies and not job.rollout.has_conversations:
+        raise InputError("--replies needs a job with rollout.tools or rollout.agent", exit_code=2)
     if job.runtime == "upstream":
         raise InputError(
             "upstream's train.py runs only on NPUs; add --set runtime=bundled to rehearse the job on vime's runtime"
@@ -63,6 +68,7 @@ def run(args: argparse.Namespace) -> int:
     keep = args.keep and (args.output or Path()) / args.keep
     if keep and os.path.lexists(keep):
         raise InputError(f"{args.keep} exists already; give --keep a new folder", exit_code=2)
+    args.replies = args.replies and args.replies.absolute()
     name, start = job.name, time.monotonic()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
@@ -92,11 +98,13 @@ def _rehearse(job: Job, folder: Path, args: argparse.Namespace) -> str:
     if args.on_device:
         if not job.trains:
             raise InputError("--on-device checks training, and this job has 0 steps; add --set train.steps=1")
-        return rehearse_on_device(job, folder, args.output or Path(), args.only or PARTS, args.call_reward_url, _say)
+        return rehearse_on_device(
+            job, folder, args.output or Path(), args.only or PARTS, args.call_reward_url, _say, args.replies
+        )
     hide_torch_npu(folder)
     from vime.rehearsal.rehearse import rehearse
 
-    table = rehearse(job, folder, args.call_reward_url, _say)
+    table = rehearse(job, folder, args.call_reward_url, _say, args.replies)
     return table.render(min(shutil.get_terminal_size((110, 0)).columns, 120))
 
 

@@ -19,6 +19,7 @@ class Table:
     shrunk: TextByTopic = field(default_factory=dict)
     replaced: TextByTopic = field(default_factory=dict)
     unknown: TextByTopic = field(default_factory=dict)
+    episode: str = ""  # a picture of one conversation
 
     def render(self, width: int) -> str:
         sections = {
@@ -36,7 +37,7 @@ class Table:
             for title, rows in sections.items()
             if rows
         )
-        return "\n\n".join(blocks)
+        return "\n\n".join(filter(None, [self.episode, *blocks]))
 
 
 @dataclass

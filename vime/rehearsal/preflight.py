@@ -6,14 +6,22 @@ import random
 import sys
 from collections.abc import Mapping
 from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vime.rehearsal.conversation import ShownConversation, picture
+from vime.rehearsal.hook import read_settings
+from vime.runtime.data.dataset import Prompt
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.engines.pool import Completion, EnginePool
 from vime.runtime.engines.vllm_plugin.serve import parse
 from vime.runtime.output.tracking import require_trackers
+from vime.runtime.rollout.agents.agent import AgentRunner
+from vime.runtime.rollout.agents.hook import conversation_hook, runner_of
 from vime.runtime.rollout.session import Task
+from vime.runtime.system.errors import JobError
 from vime.runtime.system.verdict import reporting_errors
 from vime.runtime.transports.endpoint import Endpoint
 from vime.spec.backends.engine_args import engine_arguments
@@ -44,9 +52,26 @@ async def try_inputs(job: Job) -> None:
         data = inputs.eval_sets[name]
         tasks.append((Task(name, settings), [data[row] for row in rows[: len(data)]]))
     async with aclosing(inputs):
+        if job.rollout.has_conversations:
+            await _show_episode(inputs, *next((task, prompts[0]) for task, prompts in tasks if prompts))
         for task, prompts in tasks:
             repeated = [prompt for prompt in prompts for _ in range(task.settings.samples_per_prompt)]
             await asyncio.gather(*(episodes.run(task, prompt, index) for index, prompt in enumerate(repeated)))
+
+
+async def _show_episode(inputs: Inputs, task: Task, prompt: Prompt) -> None:
+    settings, runner = read_settings(), runner_of(inputs.job)
+    hook = conversation_hook(runner, partial(ShownConversation, settings.scripted_replies()))
+    episodes = replace(inputs, generate=hook).episodes_on(_RandomEngine(len(inputs.tokenizer)))
+    try:
+        episode, _ = await episodes.run(task, prompt, 0)
+    except JobError as error:
+        hint = "\nIf it needs other replies than the scripted ones, give them with --replies FILE"
+        raise JobError(f"{error}{'' if settings.replies else hint}") from None
+    finally:
+        await hook.close()
+    unapplied = runner.server.unapplied if isinstance(runner, AgentRunner) else {}
+    settings.picture.write_text(picture(episode, inputs.tokenizer, unapplied), "utf-8", "backslashreplace")
 
 
 def try_engine_args(job: Job) -> None:

@@ -166,6 +166,12 @@ def what_hooks_did(job: Job, settings: Settings, records: list[Record]) -> TextB
         rows["reward"] = f"{listed}: {len(rewards)} samples, rewarded from {min(rewards):g} to {max(rewards):g}"
     if errors := [error for call in calls for error in call.reward_errors]:
         rows["on_error"] = f"{len(errors)} samples failed. First, {errors[0]}"
+    if job.rollout.has_conversations:
+        totals = sum((Counter(call.counts) for call in calls), Counter[str]())
+        rows["agent" if job.rollout.agent else "tools"] = (
+            f"{len(calls)} episodes had {totals['turns']} turns in {totals['branches']} branches, and "
+            f"{totals['tool_calls']} tool calls, of which {totals['tool_errors']} failed"
+        )
     if settings.generate:
         roles = Counter(role for call in calls for role in call.roles)
         by_role = "".join(f", {count} as {role}" for role, count in roles.items())

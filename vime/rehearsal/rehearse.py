@@ -17,13 +17,13 @@ from vime.runtime.system.network import reserved_port_block
 from vime.spec.models import Job
 
 
-def derive(job: Job, folder: Path, calls_urls: bool) -> Miniature:
+def derive(job: Job, folder: Path, calls_urls: bool, replies: Path | None = None) -> Miniature:
     mini = Miniature(job, folder)
     replace_missing_backends(mini)
     shrink(mini)
     keep_to_this_machine(mini)
     stand_ins.use_data(mini, calls_urls)
-    stand_ins.wrap_generation(mini)
+    stand_ins.wrap_generation(mini, replies)
     use_tiny_model(mini)
     cpu.move_to_cpu(mini)
     return mini
@@ -38,8 +38,8 @@ def compile_launches(mini: Miniature, port_base: int) -> tuple[Launch, Launch]:
     )
 
 
-def rehearse(job: Job, folder: Path, calls_urls: bool, say: Say) -> Table:
-    return run_miniature(derive(job, folder, calls_urls), say)
+def rehearse(job: Job, folder: Path, calls_urls: bool, say: Say, replies: Path | None = None) -> Table:
+    return run_miniature(derive(job, folder, calls_urls, replies), say)
 
 
 def run_miniature(mini: Miniature, say: Say) -> Table:
@@ -59,6 +59,8 @@ def _perform(mini: Miniature, settings: Settings, start: Launch, resume: Launch,
     say("trying the data, the hooks and the engine's arguments")
     start.preflight()
     take_records(settings.records)
+    if start.job.rollout.has_conversations:
+        mini.table.episode = settings.picture.read_text("utf-8")
 
     if not start.job.trains:
         say("launching, to evaluate")

@@ -65,8 +65,8 @@ def _shrink_layout(mini: Miniature) -> None:
 
 def _shrink_batches(mini: Miniature) -> None:
     job, rollout = mini.job, mini.job.rollout
-    # A generate function may make many long samples of each.
-    prompts = min(rollout.prompts_per_step, 2 if rollout.generate else 4)
+    # Several turns may make many long samples of each.
+    prompts = min(rollout.prompts_per_step, 2 if rollout.is_multi_turn else 4)
     samples = min(rollout.samples_per_prompt, 2)
     updates, total = samples_per_step(job) // job.train.samples_per_update, prompts * samples
     per_update = total if updates == 1 else 1 if total % 2 else total // 2

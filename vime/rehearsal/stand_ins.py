@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import re
+import shutil
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,9 +20,9 @@ from vime.spec.loading.tree import put
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import Rows
-from vime.spec.models.rewards import CustomReward, Reward, nested_rewards
+from vime.spec.models.rewards import FROM_AGENT, CustomReward, Reward, nested_rewards
 
-_ROWS, _PROMPT_TOKENS = 16, 256
+_ROWS, _PROMPT_TOKENS, _AGENT_PROCESSES = 16, 256, 2
 _BUILT_IN_PARTS: dict[str, tuple[str, dict[str, Any]]] = {
     ADVANTAGE: ("advantage", {"algorithm.advantage": "normalized"}),
     POLICY_LOSS: (
@@ -111,6 +112,8 @@ def _sum_row(number: int, settings: Rows, is_plain: bool) -> dict[str, Any]:
 
 
 def _reward(mini: Miniature, topic: str, reward: Reward, calls_urls: bool) -> Any:
+    if reward == FROM_AGENT and _why_no_conversation(mini):
+        return {"function": STAND_IN_REWARD}
     if not isinstance(reward, CustomReward):
         return reward
     if reward.url and not calls_urls:
@@ -163,7 +166,33 @@ def _source(mini: Miniature, function: str) -> bytes:
     return Path(spec.origin).read_bytes() if spec and spec.origin and spec.has_location else b""
 
 
-def wrap_generation(mini: Miniature) -> None:
+def _why_no_conversation(mini: Miniature) -> str | None:
+    """Returns why the tools or the agent cannot run here. A container may have a program that this machine lacks."""
+    rollout = mini.job.rollout
+    if command := rollout.agent and rollout.agent.command:
+        absent = [word for word in command[:2] if os.path.isabs(word) and not os.path.isdir(os.path.dirname(word))]
+        absent += [command[0]] if mini.job.container and not shutil.which(command[0]) else []
+        absent += [folder for folder in mini.job.python_path if "-m" in command and not os.path.isdir(folder)]
+        return f"the agent, since this machine lacks {absent[0]}" if absent else None
+    functions = rollout.functions if rollout.has_conversations else ()
+    return next(filter(None, (_why_absent(mini, function) for function in functions)), None)
+
+
+def _script_conversations(mini: Miniature, replies: Path | None) -> None:
+    if why := _why_no_conversation(mini):
+        mini.changes |= {"rollout.tools": None, "rollout.max_turns": None, "rollout.agent": None}
+        mini.table.replaced["generation"] = f"one call to an engine for {why}"
+        return
+    if agent := mini.job.rollout.agent:
+        mini.changes["rollout.agent.processes"] = min(agent.processes, _AGENT_PROCESSES)
+    first = f"those of {replies}, then " if replies else ""
+    mini.table.replaced["answers"] = (
+        f"a random model writes noise, so the text of its replies is scripted: {first}a call of each tool with "
+        "made-up arguments, then a right or a wrong answer; a little noise on each reward keeps groups from being flat"
+    )
+
+
+def wrap_generation(mini: Miniature, replies: Path | None = None) -> None:
     job, function = mini.job, mini.job.rollout.generate
     if function and function != "multi_agent" and (why := _why_absent(mini, function)):
         mini.table.replaced["generation"], function = f"one call to an engine for {why}", None
@@ -173,7 +202,9 @@ def wrap_generation(mini: Miniature) -> None:
         mini.changes[FILTER] = FILTER_WRAPPER
         mini.table.replaced["filter"] = f"{group_filter} is called, but every second group is kept whatever it says"
     records = mini.folder / "records.jsonl"
-    settings = Settings(generate=function, group_filter=group_filter, has_eval=bool(job.eval), records=records)
+    settings = Settings(
+        generate=function, group_filter=group_filter, has_eval=bool(job.eval), records=records, replies=replies
+    )
     mini.changes["rollout.generate"] = WRAPPER
     mini.changes["env"][SETTINGS_VARIABLE] = settings.model_dump_json()
     mini.changes["python_path"] = [folder for folder in job.python_path if os.path.isdir(folder)]
@@ -181,6 +212,8 @@ def wrap_generation(mini: Miniature) -> None:
         "a random model writes noise, so most responses' text gets an ending with </think> and a right or a "
         "wrong answer; a little noise on each reward keeps groups from being flat"
     )
+    if job.rollout.has_conversations:
+        _script_conversations(mini, replies)
 
 
 def use_built_in_algorithm(mini: Miniature, functions: dict[str, str]) -> None:

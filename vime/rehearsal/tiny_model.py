@@ -33,7 +33,10 @@ _DROPPED = {
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT = 4, 8192
 _CHAT_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if tools %}tools: {{ tools | tojson }}\n{% endif %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
 
@@ -93,7 +96,9 @@ def _tokenizer(mini: Miniature, real: Path | None) -> Any:
     mini.table.replaced["tokenizer"] = (
         "a token for each byte and a plain chat template, since the model's own is not on this machine"
     )
-    mini.make_room_for_prompts(min(mini.job.data.max_prompt_tokens * _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT))
+    rollout = mini.job.rollout
+    text_tokens = rollout.max_context_tokens if rollout.has_conversations else mini.job.data.max_prompt_tokens
+    mini.make_room_for_prompts(min(text_tokens * _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT))
     return _byte_tokenizer()
 
 

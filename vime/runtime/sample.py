@@ -36,6 +36,9 @@ class Sample:
     source: str = ""  # the name of its data source or evaluation set
     reward_parts: dict[str, float] = field(default_factory=dict)  # named numbers, which become metrics
     reward_error: str | None = None  # why it scored its reward's `on_error`
+    conversation: Messages = field(default_factory=list)  # with tools or an agent: its messages, replies included
+    branch_cause: str | None = None  # for an episode's further branches, which share the first one's reward
+    counts: dict[str, int] = field(default_factory=dict)  # of its whole episode, such as turns and tool calls
 
     @property
     def prompt_length(self) -> int:

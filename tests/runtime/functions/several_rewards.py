@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vime.runtime.rewards.base import UNTIMED
+from vime.runtime.system.workers.server import UNTIMED
 
 
 def parts(args, sample):

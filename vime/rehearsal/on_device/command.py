@@ -16,7 +16,15 @@ from vime.spec.models import Job
 PARTS = (*(path.name for path in FAST_PATHS), "inputs", "update")
 
 
-def rehearse_on_device(job: Job, folder: Path, output: Path, parts: Collection[str], calls_urls: bool, say: Say) -> str:
+def rehearse_on_device(
+    job: Job,
+    folder: Path,
+    output: Path,
+    parts: Collection[str],
+    calls_urls: bool,
+    say: Say,
+    replies: Path | None = None,
+) -> str:
     """Runs the checks, and writes the report into `output`. Returns the results as text, or raises JobError."""
     report, path = Report(job), output / f"vime-{job.name}-{time.strftime('%Y%m%d-%H%M%S')}.txt"
     if left_out := [part for part in PARTS if part not in parts]:
@@ -30,7 +38,7 @@ def rehearse_on_device(job: Job, folder: Path, output: Path, parts: Collection[s
             _require_packages(job)
             from vime.rehearsal.on_device.perform import Acceptance
 
-            Acceptance(report, folder, calls_urls, say).perform(parts)
+            Acceptance(report, folder, calls_urls, say, replies).perform(parts)
         except (JobError, OSError) as error:
             report.failure = str(error)
             raise

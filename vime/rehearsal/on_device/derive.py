@@ -46,11 +46,11 @@ def derive(job: Job, folder: Path) -> Miniature:
     return mini
 
 
-def derive_with_inputs(job: Job, folder: Path, calls_urls: bool) -> Miniature:
+def derive_with_inputs(job: Job, folder: Path, calls_urls: bool, replies: Path | None = None) -> Miniature:
     """Derives a miniature with the job's own tokenizer, data, reward and hooks, as a CPU rehearsal has."""
     mini = _on_this_node(job, folder)
     stand_ins.use_data(mini, calls_urls)
-    stand_ins.wrap_generation(mini)
+    stand_ins.wrap_generation(mini, replies)
     use_tiny_model(mini, _model_settings(mini.job))
     _keep_engine_args(mini)
     return mini
@@ -135,6 +135,7 @@ def _use_made_up_task(mini: Miniature) -> None:
         "reward": "exact",
         "rollout.stop": [],
         "rollout.generate": FUNCTION,
+        **dict.fromkeys(("rollout.tools", "rollout.max_turns", "rollout.agent")),
         "rollout.generate_args": {"samples_file": str(mini.folder / "samples.jsonl")},
         "rollout.prompts_per_step": len(prompts),
         "rollout.max_context_tokens": _CONTEXT_TOKENS,

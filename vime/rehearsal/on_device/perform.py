@@ -39,6 +39,7 @@ class Acceptance:
     folder: Path
     calls_urls: bool
     say: Say
+    replies: Path | None = None
     _plain_steps: list[Metrics] = field(default_factory=list)
     _keeps_log_probs: bool = False  # overlap needs a generate function that keeps them
 
@@ -131,7 +132,7 @@ class Acceptance:
     def _check_inputs(self) -> None:
         job = self._without_failed_paths()
         with self._checking("inputs", Outcome(is_private=True)) as (outcome, folder):
-            table = run_miniature(derive_with_inputs(job, folder, self.calls_urls), self.say)
+            table = run_miniature(derive_with_inputs(job, folder, self.calls_urls, self.replies), self.say)
             outcome.notes = _about_inputs(table)
             self.report.unknown |= table.unknown
             self._keeps_log_probs = (

@@ -4,6 +4,7 @@ Rehearsal and the parity tests compare the trainers with it, so it must share no
 """
 
 from collections import defaultdict
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -32,7 +33,13 @@ def score(job: Job, model: Any, tokens: list[int], length: int) -> tuple[Tensor,
 
 
 def advantages(job: Job, group: list[Sample]) -> list[float]:
-    rewards = [(sample.reward or 0.0) - _length_penalty(job, sample) for sample in group]
+    """A conversation's further branches are not compared, and have the advantage of its first."""
+    firsts = [sample for sample in group if sample.branch_cause is None]
+    values = _compared(job, [(sample.reward or 0.0) - _length_penalty(job, sample) for sample in firsts])
+    return [values[count - 1] for count in accumulate(int(sample.branch_cause is None) for sample in group)]
+
+
+def _compared(job: Job, rewards: list[float]) -> list[float]:
     match job.algorithm.advantage:
         case "normalized":
             return [(reward - fmean(rewards)) / (stdev(rewards) + 1e-6) for reward in rewards]

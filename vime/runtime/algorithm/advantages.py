@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vime.runtime.algorithm.functions import ADVANTAGE, AlgorithmFunction
+from vime.runtime.batching.sequence import Attempt, count_generated
 from vime.runtime.system.errors import JobError
 from vime.spec.models import Job
 
@@ -56,9 +57,14 @@ def _call_custom(function: AlgorithmFunction, rewards: PerSample, lengths: PerSa
     return advantages
 
 
-def length_penalties(job: Job, lengths: PerSample) -> PerSample:
-    """DAPO's soft overlong punishment, which grows from 0 to `penalty` over the last tokens before the limit."""
+def length_penalties(job: Job, attempts: list[Attempt]) -> PerSample:
+    """DAPO's soft overlong punishment, which grows from 0 to `penalty` over the last tokens before the limit.
+
+    In a conversation that limit is for one reply, so its longest reply counts.
+    """
     if not (overlong := job.algorithm.overlong):
-        return np.zeros_like(lengths)
+        return np.zeros(len(attempts))
+    lengths = np.array([each[0].sample.counts.get("longest_reply") or count_generated(each) for each in attempts])
     excess = lengths - (job.rollout.max_response_tokens - overlong.buffer_tokens)
-    return overlong.penalty * np.clip(excess / overlong.buffer_tokens, 0, 1)
+    penalties: PerSample = overlong.penalty * np.clip(excess / overlong.buffer_tokens, 0, 1)
+    return penalties

@@ -28,7 +28,8 @@ FROM_SAMPLE: dict[str, Callable[[Sample], Any]] = {"loss_mask": _loss_mask, "rol
 # Log-probabilities that the trainer computes before a step's first update, by the model that gives them.
 FROM_MODEL: dict[str, Literal["reference", "policy"]] = {"reference_log_probs": "reference", "old_log_probs": "policy"}
 
-_KEPT_FIELDS = {field.name for field in fields(Sample)} - {"tokens", "row", "messages", "metadata", *FROM_SAMPLE}
+_LARGE_FIELDS = {"tokens", "row", "messages", "metadata", "conversation", *FROM_SAMPLE}
+_KEPT_FIELDS = {field.name for field in fields(Sample)} - _LARGE_FIELDS
 
 
 class _CompactSample(Sample):

@@ -8,7 +8,14 @@ import numpy as np
 
 from vime.runtime.algorithm.advantages import Estimator, estimator_of, length_penalties
 from vime.runtime.algorithm.losses import Loss
-from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, is_filtered, sequences_of
+from vime.runtime.batching.sequence import (
+    ScoredGroup,
+    TrainSequence,
+    attempts_of,
+    count_generated,
+    is_filtered,
+    rewards_of,
+)
 from vime.runtime.sample import Sample
 from vime.spec.models import Job
 
@@ -48,13 +55,13 @@ class Algorithm:
 
     def _add_advantages(self, group: ScoredGroup) -> ScoredGroup:
         """In place, since they are saved with the step's samples."""
-        sequences = sequences_of([group])
-        rewards = np.array([sequence.sample.reward or 0.0 for sequence in sequences], np.float64)
-        lengths = np.array([sequence.num_generated_tokens for sequence in sequences], np.float64)
-        advantages = self.advantages(rewards - length_penalties(self.job, lengths), lengths)
-        for sequence, advantage in zip(sequences, advantages.tolist(), strict=True):
-            sequence.columns["advantages"] = advantage
-            sequence.is_trained = not self._is_masked(sequence.sample) and bool(sequence.column("loss_mask").any())
+        attempts = attempts_of([group])
+        rewards = np.array(rewards_of(attempts), np.float64) - length_penalties(self.job, attempts)
+        advantages = self.advantages(rewards, np.array(list(map(count_generated, attempts)), np.float64))
+        for attempt, advantage in zip(attempts, advantages.tolist(), strict=True):
+            for sequence in attempt:
+                sequence.columns["advantages"] = advantage
+                sequence.is_trained = not self._is_masked(sequence.sample) and bool(sequence.column("loss_mask").any())
         return group
 
     def _with_weights(self, episodes: list[list[TrainSequence]]) -> Update:

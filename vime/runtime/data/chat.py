@@ -45,7 +45,7 @@ class ChatFormat:
             also = "" if self.tokenizer.chat_template else f", and a template, which the model lacks; {_GIVE_TEMPLATE}"
             raise ValueError(f"holds messages, which need data.chat_template: true{also}")
         else:
-            messages = [_message(message) for message in prompt]
+            messages = [checked_message(message) for message in prompt]
         question = next((message for message in reversed(messages) if message["role"] == "user"), None)
         if question is None or not question["content"].strip():
             raise ValueError("is empty" if question else "has no message whose role is user")
@@ -87,7 +87,8 @@ def _parse_messages(text: str) -> Any:
         raise ValueError("looks like messages saved as text, but is not valid JSON") from None
 
 
-def _message(message: Any) -> dict[str, Any]:
+def checked_message(message: Any) -> dict[str, Any]:
+    """Returns the message with its content as one text."""
     if not isinstance(message, dict) or "role" not in message or "content" not in message:
         raise ValueError(f"has the item {message!r:.80}; a message needs a role and a content")
     role, content = message["role"], message["content"]

@@ -22,6 +22,7 @@ from vime.runtime.sample import Messages, Sample
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.system.nested import to_json_text
+from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import Data, Rows
 from vime.spec.models.rewards import Reward
@@ -46,7 +47,8 @@ class Prompt:
     def context_of(self, sample: Sample) -> dict[str, str]:
         """What rollouts/ keeps of a sample's origin, as JSON. A group's samples share what no hook has changed."""
         own = {name: to_json_text(getattr(sample, name)) for name in ("messages", "metadata")}
-        return self._context | {name: text for name, text in own.items() if text != self._context[name]}
+        own |= {"conversation": to_json_text(sample.conversation)} if sample.conversation else {}
+        return self._context | {name: text for name, text in own.items() if text != self._context.get(name)}
 
     @cached_property
     def _context(self) -> dict[str, str]:
@@ -79,12 +81,13 @@ class _Spool:
 
 
 class Dataset:
-    def __init__(self, data: Data, section: str, rows: Rows, tokenizer: Any, first_rows: int | None = None) -> None:
+    def __init__(self, job: Job, section: str, rows: Rows, tokenizer: Any, first_rows: int | None = None) -> None:
         """Checks each row, and its label against its reward. With `first_rows`, only that many of each path.
 
         `section` is the key of `rows` in the spec.
         """
-        self.data, self.section, self.rows, self.chat = data, section, rows, ChatFormat(data, tokenizer)
+        self.data, self.section, self.rows, self.chat = job.data, section, rows, ChatFormat(job.data, tokenizer)
+        self._tools = job.rollout.tool_names
         self.name, self._kept = name_of(section), _Spool()
         self.num_dropped, self._first_dropped = 0, ""
         for path in as_tuple(rows.path):
@@ -95,7 +98,7 @@ class Dataset:
         if first_rows is None and self.num_dropped:
             dropped = (
                 f"{section}: dropped {self.num_dropped:,} of {self.num_dropped + len(self):,} rows, which "
-                f"are longer than data.max_prompt_tokens ({data.max_prompt_tokens}); {self._first_dropped}"
+                f"are longer than data.max_prompt_tokens ({job.data.max_prompt_tokens}); {self._first_dropped}"
             )
             if not self:
                 raise JobError(f"{dropped}. No row is left; raise that limit")
@@ -130,6 +133,8 @@ class Dataset:
 
     def _messages(self, row: Row) -> Messages:
         row.require_text_only()
+        if self._tools:
+            row.chosen_tools(self._tools)
         prompt = row.column(self.rows.prompt_key, f"{self.section}.prompt_key")
         with _blaming(row):
             return self.chat.messages(prompt, self.rows.prompt_suffix)

@@ -25,7 +25,7 @@ class PromptSource:
     @classmethod
     def load(cls, job: Job, tokenizer: Any) -> Self:
         """The sources go by name, so that their order in the spec changes nothing."""
-        return cls(job, [Dataset(job.data, *source, tokenizer) for source in sorted(job.sources.items())])
+        return cls(job, [Dataset(job, *source, tokenizer) for source in sorted(job.sources.items())])
 
     @property
     def num_rows(self) -> int:

@@ -45,6 +45,22 @@ class Row(NamedTuple):
         names = ", ".join(map(repr, _names(self.columns))) or "nothing"
         raise JobError(f"{self.origin} has no {key!r}, only {names:.400}; set {setting}")
 
+    def chosen_tools(self, offered: list[str]) -> list[str]:
+        """Those that its `tools` column names, or else all. It may hold names, or OpenAI's descriptions."""
+        if (listed := from_json_text(self.columns.get("tools"))) in (None, ""):
+            return offered
+        items = re.findall(r"[^\s,'\"\[\]]+", listed) if isinstance(listed, str) else listed
+        names = [
+            column_value(item, "function.name") or item.get("name") if isinstance(item, dict) else item
+            for item in (items if isinstance(items, list) else [items])
+        ]
+        if unknown := [name for name in names if name not in offered]:
+            raise JobError(
+                f"{self.origin} has the tool {unknown[0]!r:.80}, and rollout.tools has only {', '.join(offered)}; "
+                "add it there, or correct the row's `tools` column"
+            )
+        return [name for name in offered if name in names]
+
     def require_text_only(self) -> None:
         if name := next((name for name, value in self.columns.items() if _is_media(name, value)), None):
             raise JobError(

@@ -68,13 +68,18 @@ def _function_checks(site: Site) -> list[Callable[[], object]]:
     if not site.is_head:
         keys = [POLICY_LOSS] if imports_policy_loss(site.compiled, site.node.name) else []
         return [partial(AlgorithmFunction.load, key, job.algorithm.functions[key]) for key in keys]
-    from vime.runtime.rollout import generate_hook
-
     return [
-        partial(_require_parameters, partial(generate_hook, job), ["args", "sample", "sampling_params"]),
+        partial(_require_generation, job),
         *(partial(_require_reward, reward) for reward in job.custom_rewards.values()),
         *(partial(AlgorithmFunction.load, key, path) for key, path in job.algorithm.functions.items()),
     ]
+
+
+def _require_generation(job: Job) -> None:
+    from vime.runtime.rollout import generate_hook
+
+    if not (hook := generate_hook(job)).is_built_in:
+        hook.require_parameters("args", "sample", "sampling_params", evaluation=False)
 
 
 def _require_reward(reward: CustomReward) -> None:
@@ -84,25 +89,7 @@ def _require_reward(reward: CustomReward) -> None:
     if reward.url:
         RewardService(reward)
     elif reward.function and not verl_parameters(hook := Hook.load("reward function", reward.function)):
-        _require_parameters(lambda: hook, ["args", "sample"])
-
-
-def _require_parameters(load: Callable[[], Hook], arguments: list[str]) -> None:
-    if not _takes((hook := load()).function, arguments):
-        raise JobError(f"{hook.name} has other parameters; make it take ({', '.join(arguments)})")
-
-
-def _takes(function: Any, arguments: list[str]) -> bool:
-    try:
-        signature = inspect.signature(function, follow_wrapped=False)
-    except ValueError:  # compiled code may not say
-        return True
-    is_told_evaluation = "sampling_params" in arguments and "evaluation" in signature.parameters
-    try:
-        signature.bind(*arguments, **({"evaluation": False} if is_told_evaluation else {}))
-    except TypeError:
-        return False
-    return True
+        hook.require_parameters("args", "sample")
 
 
 def check_data(site: Site) -> Problems:
@@ -159,7 +146,7 @@ def _check_rows(job: Job, section: str, settings: Rows, tokenizer: Any) -> Probl
     from vime.runtime.data.dataset import Dataset
     from vime.runtime.data.prompt_source import count_steps
 
-    rows = Dataset(job.data, section, settings, tokenizer, FIRST_ROWS)
+    rows = Dataset(job, section, settings, tokenizer, FIRST_ROWS)
     num_read = len(rows) + rows.num_dropped
     is_whole = num_read < FIRST_ROWS
     if rows.num_dropped > MAX_DROPPED_SHARE * num_read:
@@ -168,10 +155,12 @@ def _check_rows(job: Job, section: str, settings: Rows, tokenizer: Any) -> Probl
             f"data.max_prompt_tokens ({job.data.max_prompt_tokens}), and will be dropped",
             "raise that limit",
         )
-    if not job.rollout.generate:  # a hook may write prompts of its own
+    if not (job.rollout.generate or job.rollout.agent):  # those may write prompts of their own
         yield from _check_tokens(job, rows)
         yield from _check_formats(rows)
         yield from _check_thinking(job, rows) if section in job.sources else ()
+    if job.rollout.tools and rows:
+        yield from _check_tools(job, rows)
     if section == "data" and is_whole and rows:
         count_steps(job, len(rows))
 
@@ -188,6 +177,27 @@ def _check_template(job: Job, tokenizer: Any) -> Problems:
         yield warning(
             f"the chat template ends a reply with {end.text}, which is no token of this model, so it stops no response",
             "set model.chat_template to a template that ends a reply with {{ eos_token }}",
+        )
+
+
+def _check_tools(job: Job, rows: "Dataset") -> Problems:
+    """Checks that the template can show the tools, and that the first prompt still leaves room for a reply."""
+    from vime.runtime.rollout.agents.request import ChatRequest
+    from vime.runtime.rollout.agents.template import NO_TOOLS, Template
+    from vime.runtime.rollout.agents.tools import ToolLoop
+
+    if not (template := Template(rows.chat)).parser:
+        yield Problem("error", f"the job has rollout.tools, but {NO_TOOLS}")
+        return
+    try:
+        tools = [tool.description for tool in ToolLoop(job).tools_for(rows[0]).values()]
+    except JobError:  # the check of the hooks reports it
+        return
+    length = len(rows.chat.encode(template.opening(ChatRequest(messages=rows[0].messages, tools=tools))))
+    if length + job.rollout.max_response_tokens > (limit := job.longest_context):
+        yield (error if length >= limit else warning)(
+            f"{rows[0].origin}: with the tools' descriptions, the prompt takes {length:,} of {limit:,} tokens",
+            "raise rollout.max_context_tokens",
         )
 
 

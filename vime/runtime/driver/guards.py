@@ -67,7 +67,7 @@ def _cause_of_flat_groups(job: Job, groups: list[Group], best: float | None = No
     by_prompt = list(map(samples_of, groups[:EXAMINED_GROUPS]))
     samples = [sample for group in by_prompt for sample in group]
     reward, *others = (source.reward for source in job.sources.values())
-    scorer = SCORERS[reward] if isinstance(reward, str) and all(other == reward for other in others) else None
+    scorer = SCORERS.get(reward) if isinstance(reward, str) and all(other == reward for other in others) else None
     if all(len(group) == 1 for group in by_prompt):
         return "a prompt has only one sample; raise rollout.samples_per_prompt"
     if scorer and all(sample.reward for sample in samples):

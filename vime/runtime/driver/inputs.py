@@ -40,12 +40,13 @@ class Inputs:
         load_functions(job)
         tokenizer = tokenizer_of(job.model)
         sets = job.eval.sets if job.eval else {}  # before the training data, since they are small
-        eval_sets = {name: Dataset(job.data, f"eval.data.{name}", rows, tokenizer) for name, rows in sets.items()}
+        eval_sets = {name: Dataset(job, f"eval.data.{name}", rows, tokenizer) for name, rows in sets.items()}
         return cls(job, tokenizer, PromptSource.load(job, tokenizer), generate, scorers, eval_sets)
 
     def episodes_on(self, engines: EnginePool) -> EpisodeRunner:
         return EpisodeRunner(self.job, self.tokenizer, engines, self.generate, self.scorers)
 
     async def aclose(self) -> None:
-        """Ends the rewards' processes and connections."""
+        """Ends the processes and connections of the agent and the rewards."""
+        await self.generate.close()
         await self.scorers.aclose()

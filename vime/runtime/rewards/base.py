@@ -3,17 +3,12 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
-
-# Wraps vime's own work within a function's call, such as loading the tokenizer. A worker leaves it out of the timeout.
-UNTIMED: ContextVar[Callable[[], AbstractContextManager[Any]]] = ContextVar("untimed", default=nullcontext)
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,17 @@
 import math
 from typing import Any
 
-from vime.runtime.rewards.base import Scorer
+from vime.runtime.rewards.base import Score, Scorer
 from vime.runtime.rewards.combined import ByColumn, OnError, Sum
 from vime.runtime.rewards.functions import FunctionScorer, verl_parameters, warning_if_slow
 from vime.runtime.rewards.pool import close_shared_pool
-from vime.runtime.rewards.processes.pool import ProcessScorer
+from vime.runtime.rewards.processes import ProcessScorer
 from vime.runtime.rewards.scorers import SCORERS
 from vime.runtime.rewards.service import RewardService
+from vime.runtime.sample import Sample
+from vime.runtime.system.errors import JobError
 from vime.runtime.system.hooks import Hook
-from vime.spec.models.rewards import DEFAULT_PROCESSES, CustomReward, Reward
+from vime.spec.models.rewards import DEFAULT_PROCESSES, FROM_AGENT, CustomReward, Reward
 
 
 class Scorers:
@@ -38,6 +40,8 @@ class Scorers:
         await close_shared_pool()
 
     def _build(self, reward: Reward) -> Scorer:
+        if reward == FROM_AGENT:
+            return _LeftToTheAgent()
         if not isinstance(reward, CustomReward):
             return FunctionScorer(Hook(f"the reward {reward}", SCORERS[reward].score, is_built_in=True))
         if reward.sum or reward.by:
@@ -53,6 +57,16 @@ class Scorers:
         if size := default if reward.processes is None else reward.processes:
             return ProcessScorer(hook.name, path, size, reward.timeout, self.worker_args)
         return FunctionScorer(warning_if_slow(hook))
+
+
+class _LeftToTheAgent(Scorer):
+    name = "the reward agent"
+
+    async def score(self, origin: str, args: Any, sample: Sample) -> Score:
+        raise JobError(
+            f"the agent has given no reward on {origin}, and `reward: agent` has no other way to score it; "
+            "make the agent return one, or set another reward"
+        )
 
 
 def _service(reward: CustomReward) -> Scorer:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.nested import column_value, from_json_text, to_json_text
-from vime.spec.models.rewards import CustomReward, Reward
+from vime.spec.models.rewards import FROM_AGENT, CustomReward, Reward
 
 
 def case_for(reward: CustomReward, row: dict[str, Any], origin: str) -> Reward:
@@ -37,5 +37,5 @@ def leaves_for(reward: Reward, row: dict[str, Any], origin: str) -> Iterator[Rew
             yield from leaves_for(part, row, origin)
     elif isinstance(reward, CustomReward) and reward.by:
         yield from leaves_for(case_for(reward, row, origin), row, origin)
-    else:
+    elif reward != FROM_AGENT:
         yield reward

@@ -49,26 +49,37 @@ class ByColumn(_Combined):
         return await self.scorers[id(case_for(self.reward, sample.row, origin))].score(origin, args, sample)
 
 
-class OnError(_Combined):
-    """Gives a failed call a fixed reward, until `limit` calls in a row have failed."""
+class Fallback:
+    """`on_error`: gives a failure a fixed reward, until `limit` calls in a row have failed."""
 
-    def __init__(self, scorer: Scorer, reward: float, limit: float) -> None:
-        self.scorer, self.reward, self.limit = scorer, reward, limit
+    def __init__(self, name: str, reward: float, limit: float) -> None:
+        self.name, self.reward, self.limit = name, reward, limit
         self.num_failed = self.num_in_a_row = 0
+
+    def score(self, error: JobError) -> Score:
+        self.num_failed, self.num_in_a_row = self.num_failed + 1, self.num_in_a_row + 1
+        if self.num_in_a_row >= self.limit:
+            raise JobError(
+                f"{self.name} has failed on {self.num_in_a_row} samples in a row, so on_error would only hide "
+                f"that it does not work. The last time, {error}"
+            ) from None
+        if self.num_failed.bit_count() == 1:  # 1, 2, 4...
+            log.warning(f"{error}; it scores {self.reward:g} (failures so far: {self.num_failed})")
+        return Score(self.reward, error=str(error))
+
+    def note_success(self) -> None:
+        self.num_in_a_row = 0
+
+
+class OnError(_Combined):
+    def __init__(self, scorer: Scorer, reward: float, limit: float) -> None:
         super().__init__([scorer])
+        self.scorer, self.fallback = scorer, Fallback(self.name, reward, limit)
 
     async def score(self, origin: str, args: Any, sample: Sample) -> Score:
         try:
             score = await self.scorer.score(origin, args, sample)
         except JobError as error:
-            self.num_failed, self.num_in_a_row = self.num_failed + 1, self.num_in_a_row + 1
-            if self.num_in_a_row >= self.limit:
-                raise JobError(
-                    f"{self.name} has failed on {self.num_in_a_row} samples in a row, so on_error would only hide "
-                    f"that it does not work. The last time, {error}"
-                ) from None
-            if self.num_failed.bit_count() == 1:  # 1, 2, 4...
-                log.warning(f"{error}; it scores {self.reward:g} (failures so far: {self.num_failed})")
-            return Score(self.reward, error=str(error))
-        self.num_in_a_row = 0
+            return self.fallback.score(error)
+        self.fallback.note_success()
         return score

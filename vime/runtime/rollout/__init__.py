@@ -3,6 +3,7 @@
 from typing import Any
 
 from vime.runtime.rollout import multi_agent
+from vime.runtime.rollout.agents.hook import conversation_hook, runner_of
 from vime.runtime.rollout.hook_args import HookArgs, require_free_names
 from vime.runtime.sample import Sample
 from vime.runtime.system.hooks import Hook
@@ -15,6 +16,8 @@ async def generate_once(args: HookArgs, sample: Sample, sampling_params: dict[st
 
 def generate_hook(job: Job) -> Hook:
     require_free_names(job)
+    if job.rollout.generate is None and job.rollout.has_conversations:
+        return conversation_hook(runner_of(job))
     if job.rollout.generate is None:
         return Hook("the default generation", generate_once, is_built_in=True)
     if job.rollout.generate == "multi_agent":

@@ -38,7 +38,15 @@ class Codec:
             sample.tokens = self.chat.encode(sample.prompt)
         elif not is_original and (problem := token_problem(sample.tokens, self.vocabulary_size)):
             raise ValueError(f"the sample has {problem}")
-        if self._unembedded and (token := next(filter(self._unembedded.__contains__, sample.tokens), None)):
+        self._require_embeddings(sample.tokens)
+
+    def encode_checked(self, text: str) -> list[int]:
+        """Encodes what a chat template has written. Raises ValueError for a token that the model lacks."""
+        self._require_embeddings(tokens := self.chat.encode(text))
+        return tokens
+
+    def _require_embeddings(self, tokens: list[int]) -> None:
+        if self._unembedded and (token := next(filter(self._unembedded.__contains__, tokens), None)):
             raise ValueError(f"the prompt has {tokenizers.no_embedding(self._unembedded[token])}")
 
     def stop_tokens_after(self, prompt: list[int]) -> list[int]:

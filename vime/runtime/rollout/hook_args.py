@@ -8,12 +8,12 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 from vime.runtime.models.tokenizer import load_tokenizer, read_chat_template
-from vime.runtime.rewards.base import UNTIMED
 from vime.runtime.rewards.scorers import SCORERS
 from vime.runtime.rollout.codec import Codec
 from vime.runtime.rollout.session import CALLING_SESSION, Session
 from vime.runtime.sample import Messages, Sample
 from vime.runtime.system.errors import JobError
+from vime.runtime.system.workers.server import UNTIMED
 from vime.spec.models import Job
 from vime.spec.models.rewards import CustomReward
 

@@ -4,10 +4,16 @@ import math
 from collections import defaultdict
 from statistics import fmean
 
-import numpy as np
-
 from vime.runtime.algorithm.advantages import length_penalties
-from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, is_filtered, sequences_of
+from vime.runtime.batching.sequence import (
+    Attempt,
+    ScoredGroup,
+    TrainSequence,
+    attempts_of,
+    count_generated,
+    is_filtered,
+    sequences_of,
+)
 from vime.runtime.output.metrics import SOLVED, Metrics
 from vime.runtime.sample import Sample
 from vime.spec.models import Job
@@ -16,28 +22,30 @@ from vime.spec.models.inputs import EvalSet
 
 def rollout_metrics(job: Job, groups: list[ScoredGroup], version: int) -> Metrics:
     """`version` is that of the weights that are about to be trained on these groups."""
-    sequences = sequences_of(groups)
+    attempts = attempts_of(groups)
     return {
         "reward": _mean_reward(groups),
         "flat_groups": fmean(len({s.sample.reward for s in sequences_of([group])}) == 1 for group in groups),
-        "response_tokens": fmean(sequence.num_generated_tokens for sequence in sequences),
-        "truncated": _truncated_share(sequences),
-        "staleness": version - min(sequence.version for sequence in sequences),
-        **_reward_details(job, sequences),
+        "response_tokens": fmean(map(count_generated, attempts)),
+        "truncated": _truncated_share(attempts),
+        "staleness": version - min(sequence.version for sequence in sequences_of(groups)),
+        **_reward_details(job, attempts),
+        **_of_episodes(job, groups),
         **_by_source(job, groups),
         **_of_algorithm(job, groups),
     }
 
 
 def evaluation_metrics(job: Job, name: str, settings: EvalSet, groups: list[ScoredGroup]) -> Metrics:
-    sequences = sequences_of(groups)
+    attempts = attempts_of(groups)
     solved = [sum(_episode_reward(episode) >= SOLVED for episode in group) for group in groups]
     size = settings.samples_per_prompt
     details = {
         "rows": len(groups),
-        "truncated": _truncated_share(sequences),
+        "truncated": _truncated_share(attempts),
         **{f"pass@{k}": fmean(pass_at(k, size, count) for count in solved) for k in settings.pass_sizes},
-        **_reward_details(job, sequences),
+        **_reward_details(job, attempts),
+        **_of_episodes(job, groups),
     }
     return {f"eval/{name}": _mean_reward(groups)} | {f"eval/{name}/{key}": value for key, value in details.items()}
 
@@ -56,20 +64,27 @@ def _mean_reward(groups: list[ScoredGroup]) -> float:
     return fmean(_episode_reward(episode) for group in groups for episode in group)
 
 
-def _truncated_share(sequences: list[TrainSequence]) -> float:
-    return fmean(sequence.sample.status is Sample.Status.TRUNCATED for sequence in sequences)
+def _truncated_share(attempts: list[Attempt]) -> float:
+    return fmean(attempt[0].sample.status is Sample.Status.TRUNCATED for attempt in attempts)
 
 
-def _reward_details(job: Job, sequences: list[TrainSequence]) -> Metrics:
+def _reward_details(job: Job, attempts: list[Attempt]) -> Metrics:
     """Each named part's mean over the samples that have it, and the failures that `on_error` has scored."""
-    parts = defaultdict(list)
-    for sequence in sequences:
-        for name, value in sequence.sample.reward_parts.items():
+    parts, samples = defaultdict(list), [attempt[0].sample for attempt in attempts]
+    for sample in samples:
+        for name, value in sample.reward_parts.items():
             parts[name].append(value)
     metrics: Metrics = {f"reward/{name}": fmean(parts[name]) for name in sorted(parts)}
-    if any(isinstance(reward.on_error, float) for reward in job.custom_rewards.values()):
-        metrics["reward_failures"] = sum(sequence.sample.reward_error is not None for sequence in sequences)
+    if any(each and isinstance(each.on_error, float) for each in [*job.custom_rewards.values(), job.rollout.agent]):
+        metrics["reward_failures"] = sum(sample.reward_error is not None for sample in samples)
     return metrics
+
+
+def _of_episodes(job: Job, groups: list[ScoredGroup]) -> Metrics:
+    """An episode's mean number of turns, branches, tool calls and failed tool calls, where the job has those."""
+    counts = [episode[0].sample.counts for group in groups for episode in group]
+    names = ("turns", "branches", "tool_calls", "tool_errors") if job.rollout.is_multi_turn else ()
+    return {name: fmean(each[name] for each in counts) for name in names if all(name in each for each in counts)}
 
 
 def _by_source(job: Job, groups: list[ScoredGroup]) -> Metrics:
@@ -87,6 +102,5 @@ def _of_algorithm(job: Job, groups: list[ScoredGroup]) -> Metrics:
     if job.algorithm.dynamic_sampling:
         metrics["filtered_groups"] = fmean(map(is_filtered, groups))
     if job.algorithm.overlong:
-        lengths = np.array([sequence.num_generated_tokens for sequence in sequences_of(groups)], np.float64)
-        metrics["length_penalty"] = float(length_penalties(job, lengths).mean())
+        metrics["length_penalty"] = float(length_penalties(job, attempts_of(groups)).mean())
     return metrics

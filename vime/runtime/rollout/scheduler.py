@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 from vime.runtime.algorithm.columns import sequence_of
-from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, sequences_of
+from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, attempts_of, rewards_of, sequences_of
 from vime.runtime.data.dataset import Prompt
 from vime.runtime.data.prompt_source import PromptSource
 from vime.runtime.rollout.buffer import Buffer
@@ -189,9 +189,9 @@ class Scheduler:
 
     async def _judged(self, prompt: Prompt, episodes: list[_Running]) -> ScoredGroup:
         results = [await episode for episode in episodes]
-        group, samples = [sequences for sequences, _ in results], [each for _, episode in results for each in episode]
-        rewards = [sequence.sample.reward or 0.0 for sequence in sequences_of([group])]
-        if not await self._filter.keeps(prompt.origin, self.episodes.args, rewards, samples):
+        group = [sequences for sequences, _ in results]
+        samples = [each for _, episode in results for each in episode if each.branch_cause is None]
+        if not await self._filter.keeps(prompt.origin, self.episodes.args, rewards_of(attempts_of([group])), samples):
             for sequence in sequences_of([group]):
                 sequence.is_filtered = True
         return group

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vime.runtime.data.dataset import Prompt
-from vime.runtime.engines.pool import EnginePool
+from vime.runtime.engines.pool import Completion, EnginePool
 from vime.runtime.engines.router import Affinity
 from vime.runtime.rewards.base import Score, Scorer
 from vime.runtime.rollout.codec import Codec
@@ -101,12 +101,14 @@ class Session:
     async def run(self, hook: Hook, args: Any, sample: Sample) -> Episode:
         """Calls a generate function, checks the samples that it returns, and scores those that have no reward."""
         origin, place = self.prompt.origin, (sample.index, sample.group_index, sample.group_id)
-        extra = {"evaluation": self.task.is_evaluation} if "evaluation" in hook.parameters else {}
-        with self._inside(hook.name, not hook.is_built_in):
+        offered = {"evaluation": self.task.is_evaluation, **({"session": self} if hook.is_built_in else {})}
+        extra = {name: value for name, value in offered.items() if name in hook.parameters}
+        with self.inside(hook.name, not hook.is_built_in):
             result = await hook(origin, args, sample, self.sampling_params, **extra)
         episode = checked_episode(hook, origin, result, self.max_tokens, self.codec.vocabulary_size)
         for each in episode:
             each.index, each.group_index, each.group_id = place
+            each.counts = {"turns": len(self.versions)} | each.counts
             self._give_row(each)
             if each.reward is None:
                 each.reward = await self.score(args, each)
@@ -125,7 +127,7 @@ class Session:
         self._give_row(sample)
         outer = _REWARD_DEPTH.set(depth + 1)
         try:
-            with self._inside(self.scorer.name, self.scorer.may_block):
+            with self.inside(self.scorer.name, self.scorer.may_block):
                 return (await self.scorer.score(self.prompt.origin, args, sample)).explain(sample)
         finally:
             _REWARD_DEPTH.reset(outer)
@@ -144,20 +146,26 @@ class Session:
             )
         self.codec.encode_prompt(sample, self.prompt)
         before = sample.tokens
-        if (room := min(params.max_new_tokens, self.max_tokens - len(before))) <= 0:
+        if min(params.max_new_tokens, self.max_tokens - len(before)) <= 0:
             sample.status = Sample.Status.TRUNCATED
             return sample
-        with self._inside("the engines' generation", may_block=False):
-            request = self._request(params, before, room)  # an evaluation goes first, since training waits for it
-            completion = await self.engines.generate(before, request, self._affinity, is_urgent=self.task.is_evaluation)
+        completion, text = await self.complete(before, params)
         if sample.tokens is not before:
             raise ValueError("two calls extended one sample at once; give each its own, with args.branch")
-        self.versions.append(completion.version)
-        completion = self.codec.cut_at_stop(completion, params.stop)
-        text = self.codec.decode(completion.tokens, self.codec.stop_tokens_after(before), params.skip_special_tokens)
         _extend(sample, completion.tokens, text, completion.log_probs, train)
         sample.status = Sample.Status.TRUNCATED if completion.is_truncated else Sample.Status.COMPLETED
         return sample
+
+    async def complete(self, tokens: list[int], params: SamplingParams) -> tuple[Completion, str]:
+        """One call of an engine, and its text. The context must have room for a token."""
+        request = self._request(params, tokens, room=min(params.max_new_tokens, self.max_tokens - len(tokens)))
+        with self.inside("the engines' generation", may_block=False):
+            # An evaluation goes first, since training waits for it.
+            completion = await self.engines.generate(tokens, request, self._affinity, is_urgent=self.task.is_evaluation)
+        self.versions.append(completion.version)
+        completion = self.codec.cut_at_stop(completion, params.stop)
+        stop_tokens = self.codec.stop_tokens_after(tokens)
+        return completion, self.codec.decode(completion.tokens, stop_tokens, params.skip_special_tokens)
 
     def insert(self, sample: Sample, text: str) -> Sample:
         self.codec.encode_prompt(sample, self.prompt)
@@ -187,7 +195,8 @@ class Session:
         return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) >> 1
 
     @contextmanager
-    def _inside(self, name: str, may_block: bool) -> Iterator[None]:
+    def inside(self, name: str, may_block: bool) -> Iterator[None]:
+        """Names what the episode is doing, in case it stalls there."""
         self._waiting_for.append(activity := _Activity(name, may_block))
         self._moved()
         try:

@@ -90,10 +90,21 @@ class Hook:
             await asyncio.sleep(0)  # a stop can come between two calls that block
         return result
 
-    def call_plain(self, origin: str, **kwargs: Any) -> Any:
+    def require_parameters(self, *names: str, **if_declared: Any) -> None:
+        """Checks that it can be called with that many arguments, and with those of the keywords that it has."""
+        try:
+            signature = inspect.signature(self.function, follow_wrapped=False)
+            signature.bind(*names, **{name: if_declared[name] for name in if_declared.keys() & signature.parameters})
+        except TypeError:
+            raise JobError(f"{self.name} has other parameters; make it take ({', '.join(names)})") from None
+        except ValueError:  # compiled code may not say
+            pass
+
+    def call_plain(self, origin: str, *args: Any, **kwargs: Any) -> Any:
         """Calls a function that is not async."""
         try:
-            return self.function(**kwargs)
+            with _ending_forks():
+                return self.function(*args, **kwargs)
         except (Exception, SystemExit) as error:
             raise self._failure(origin, error) from None
 

@@ -88,19 +88,20 @@ _KEYS = {
     "eval.at_start": "val_before_train",
     "eval.max_response_tokens": "eval.max_response_length eval.max_new_tokens eval.max_tokens",
     "eval.samples_per_prompt": "eval.n eval.n_samples",
+    "rollout.tools": "multi_turn tool_config_path function_tool_path",
+    "rollout.max_turns": "max_assistant_turns max_tool_calling_iterations",
     "checkpoint.every": "save_freq",
     "checkpoint.keep": "max_actor_ckpt_to_keep",
     "checkpoint.best": "save_best metric_for_best_model",
     "save_rollouts": "rollout_data_dir validation_data_dir save_debug_rollout_data log_val_generations",
     "tracking": "logger report_to",
 }
-_BY_A_HOOK = "a function in rollout.generate can do it (docs/hooks.md)"
 # Each feature with its names, and what can be done instead.
 _MISSING_FEATURES = {
     "min-p sampling": ("min_p", ""),
     "sampling penalties": ("repetition_penalty presence_penalty frequency_penalty", ""),
     "key for stop tokens": ("stop_token_ids rollout_stop_token_ids", "rollout.stop takes texts"),
-    "built-in tools or agents": ("tools agent max_turns multi_turn tool_key", _BY_A_HOOK),
+    "key for the column of tools": ("tool_key", "a row's `tools` column chooses among rollout.tools"),
     "data parallelism within an engine": ("rollout.data_parallel rollout.data_parallel_size", ""),
     "key for data parallelism": ("parallel.data parallel.dp", "it follows from train.devices"),
     "virtual pipeline": ("virtual_pipeline virtual_pipeline_model_parallel_size vpp", ""),

@@ -14,7 +14,7 @@ HIDDEN = "<hidden>"
 # The keys whose text is shown. Any other text is hidden, so a new key is private until it is listed here.
 _PUBLIC_TEXT = {
     *("name", "path", "weights", "reference", "model_type", "chat_template"),
-    *("prompt_key", "label_key", "prompt_suffix", "function", "generate", "stop", "by", "best"),
+    *("prompt_key", "label_key", "prompt_suffix", "function", "generate", "tools", "stop", "by", "best"),
 }
 _SMALLEST_PIN = 100_000  # a whole number as long as this may be a password
 

@@ -13,7 +13,7 @@ from vime.spec.models.base import Section
 from vime.spec.models.cluster import Cluster, Container, Node, port_range
 from vime.spec.models.inputs import EVAL_SAMPLING, Eval, EvalSet, Rows, Source
 from vime.spec.models.outputs import SaveRollouts
-from vime.spec.models.training import Train
+from vime.spec.models.training import AGENT_PROCESSES_PER_ENGINE, MAX_DEFAULT_AGENT_PROCESSES, Rollout, Train
 from vime.spec.models.values import MAX_COUNT
 
 S = TypeVar("S", bound=Section)
@@ -53,7 +53,7 @@ def with_defaults(job: Job) -> Job:
         "container": _container(job),
         "model": _fill(model, reference=model.weights),
         "data": with_values(data, {"sources": data.sources and _with_inherited(job, data.sources, Source)}),
-        "rollout": rollout,
+        "rollout": _with_agent_processes(rollout),
         "train": train,
         "algorithm": _algorithm(job),
         "eval": evaluation,
@@ -122,6 +122,14 @@ def _train(job: Job, num_devices: int) -> Train:
         recompute="full" if job.hardware.is_ascend else "none",
     )
     return train.model_copy(update={"parallel": _fill(train.parallel, sequence=train.parallel.tensor > 1)})
+
+
+def _with_agent_processes(rollout: Rollout) -> Rollout:
+    if not rollout.agent:
+        return rollout
+    num_engines = max(rollout.devices // rollout.devices_per_engine, 1)
+    processes = min(AGENT_PROCESSES_PER_ENGINE * num_engines, MAX_DEFAULT_AGENT_PROCESSES)
+    return with_values(rollout, {"agent": _fill(rollout.agent, processes=processes)})
 
 
 def _algorithm(job: Job) -> Algorithm:

@@ -67,7 +67,7 @@ class Job(Section):
     model: Model = required("The model to train.")
     data: Data = section(Data, "The prompts and their answers.")
     reward: Reward = required(
-        "math, deepscaler, dapo, gsm8k, last_number, exact, or a map with function, url, sum or by."
+        "math, deepscaler, dapo, gsm8k, last_number, exact, agent, or a map with function, url, sum or by."
     )
     rollout: Rollout = section(Rollout, "How responses are generated.")
     train: Train = section(Train, "How the model is updated.")
@@ -81,7 +81,7 @@ class Job(Section):
     )
     tracking: Tracking = section(Tracking, "Where metrics go, besides metrics.jsonl.")
     python_path: tuple[NonEmptyText, ...] = key(
-        (), "Folders with your own functions: reward, generate and those of `algorithm`."
+        (), "Folders with your own code: rewards, generate, tools, an agent and the functions of `algorithm`."
     )
     env: dict[VariableName, VariableValue] = key({}, "Environment variables. Each is the text as typed.")
     secrets: tuple[VariableName, ...] = key((), "Names of variables to take from the launching shell.")

@@ -35,7 +35,9 @@ def _fail_or_number(value: object, validate: ValidatorFunctionWrapHandler) -> ob
         raise expected("fail, or the number that a failed sample scores") from None
 
 
-RewardName = Literal["math", "deepscaler", "dapo", "gsm8k", "last_number", "exact"]
+OnError = Annotated[Literal["fail"] | float, WrapValidator(_fail_or_number)]
+FROM_AGENT = "agent"  # in place of a reward, for an agent that always returns its own
+RewardName = Literal["math", "deepscaler", "dapo", "gsm8k", "last_number", "exact", "agent"]
 _BuiltIn = Annotated[RewardName, ANY_CASE, AS_SCALAR]
 _Inner = Annotated[_BuiltIn | Annotated["CustomReward", AS_MAP], MAP_OR_SCALAR]
 
@@ -56,7 +58,7 @@ class CustomReward(Section):
     )
     token: VariableName | None = key(None, "With `url`: the name of a secret, which is sent as a bearer token.")
     timeout: float | None = key(None, "Seconds for one call. Default: no limit for a function, 60 for a URL.", gt=0)
-    on_error: Annotated[Literal["fail"] | float, WrapValidator(_fail_or_number)] | None = key(
+    on_error: OnError | None = key(
         None, "What a sample scores if `function` or `url` fails on it. Default: fail, which ends the job."
     )
     sum: dict[Name, _Inner] | None = key(None, "Rewards to add up, by name. Each is also a metric.", min_length=1)

@@ -155,8 +155,8 @@ def stage_layers(job: Job, num_layers: int) -> list[int] | None:
 
 
 def longest_sample(job: Job) -> int:
-    """The most tokens in a sample. A generate hook may fill the whole context."""
-    if job.rollout.generate:
+    """The most tokens in a sample. Several turns may fill the whole context."""
+    if job.rollout.is_multi_turn:
         return job.rollout.max_context_tokens
     return job.data.max_prompt_tokens + job.rollout.max_response_tokens
 

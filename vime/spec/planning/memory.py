@@ -314,8 +314,10 @@ def _demand(job: Job) -> tuple[int, int]:
     rollout, settings = job.rollout, {name: setting.value for name, setting in engine_settings(job).items()}
     steps_at_once = job.train.overlap + 1 if job.train.overlap > 1 else 1
     share = ceil(steps_at_once * samples_per_step(job) * rollout.devices_per_engine / rollout.devices)
+    if rollout.agent:
+        share = min(share, ceil(rollout.agent.processes * rollout.devices_per_engine / rollout.devices))
     num_samples = min(share, max_num_seqs(job))
-    if rollout.generate:  # a hook may fill the whole context
+    if rollout.is_multi_turn:
         return num_samples, num_samples * rollout.max_context_tokens
     shares_prompts = settings.get("enable_prefix_caching", True) and not settings.get("no_enable_prefix_caching")
     num_prompts = ceil(num_samples / rollout.samples_per_prompt) if shares_prompts else num_samples

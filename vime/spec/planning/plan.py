@@ -40,6 +40,7 @@ def plan(job: Job) -> dict[str, Any]:
         "nodes": _nodes(layout),
         "memory": phases(job),
         "data": _data(job),
+        "episode": job.rollout.model_dump(mode="json", include={"tools", "max_turns", "agent"}, exclude_none=True),
         "ports": layout.ports.model_dump(mode="json"),
         "algorithm": _algorithm(job.algorithm),
         "batch": {

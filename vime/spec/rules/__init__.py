@@ -21,6 +21,7 @@ TOPICS = {
     "cluster": "Nodes and ports",
     "models": "The model",
     "settings": "Settings that cannot be honoured",
+    "agents": "Tools and agents",
     "placement": "Placement",
     "trainer": "The trainer's layout",
     "engines": "Engines",

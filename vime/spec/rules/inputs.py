@@ -101,7 +101,7 @@ def reward_needs_thinking(job: Job) -> Problems:
     Passes: reward=math; data.chat_template={enable_thinking: false}
     """
     is_asked = any("think" in rows.prompt_suffix for rows in job.all_rows.values())
-    is_taught = is_asked or job.model.weights != job.model.path or job.rollout.generate
+    is_taught = is_asked or job.model.weights != job.model.path or job.rollout.generate or job.rollout.agent
     for key, reward in job.rewards.items():
         if reward == "deepscaler" and _is_thinking_off(job):
             message = "deepscaler needs </think> in the response, but enable_thinking is false"

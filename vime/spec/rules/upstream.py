@@ -97,6 +97,9 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
     for name in ("sum", "by", "processes", "timeout", "on_error"):
         if getattr(job.reward, name, None) is not None:
             yield f"reward.{name}", "calls one scorer, function or URL as it is", "do that in a reward function"
+    for name in ("tools", "agent"):
+        if getattr(job.rollout, name):
+            yield f"rollout.{name}", "has no loop for tools or agents", "write one in a generate function"
     if job.rollout.generate_args:
         yield "rollout.generate_args", "has no generate_args", "give --custom-config-path in upstream.args"
     if len(job.rollout.stop) > 1 and any(re.fullmatch("-[^ ]+", text) for text in job.rollout.stop):

@@ -20,7 +20,7 @@ _TEXT, _ARRAYS = "next-step.jsonl", "next-step.npz"
 _AS_LISTS = "next-step.json"  # what 52ffd45 wrote instead
 _FIELDS = (
     *("prompt", "label", "source", "response", "response_length", "remove_sample"),
-    *("reward", "reward_parts", "reward_error"),
+    *("reward", "reward_parts", "reward_error", "branch_cause", "counts"),
 )
 
 

@@ -2,13 +2,14 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vime.runtime.algorithm.schedule import learning_rate
-from vime.runtime.output.checkpoints.fingerprints import MISSING, code_fingerprints, text_fingerprint
+from vime.runtime.output.checkpoints.fingerprints import MISSING, code_fingerprints, files_fingerprint, text_fingerprint
 from vime.runtime.output.checkpoints.manifest import Damaged, Manifest
 from vime.runtime.output.checkpoints.settings import CONTEXT, changed_settings, has_default_context, learning_settings
 from vime.runtime.output.checkpoints.store import final_manifest, saved_checkpoints
@@ -66,9 +67,11 @@ def noting_hook_changes(start: Manifest, job: Job) -> Manifest:
 
     Neither refuses a resume: fixing a hook or moving its service is a usual step after a failure.
     """
-    functions = [job.rollout.generate, *job.reward_functions, *job.algorithm.functions.values()]
-    modules = code_fingerprints(filter(None, functions), job.python_path)
+    functions = [*job.rollout.functions, *job.reward_functions, *job.algorithm.functions.values()]
+    modules = code_fingerprints(functions, job.python_path)
     hooks = {f"code in the module {module}": digest for module, digest in modules.items()}
+    command = (job.rollout.agent and job.rollout.agent.command) or ()
+    hooks |= {f"code in {word}": files_fingerprint([word]) for word in command[:2] if os.path.isfile(word)}
     hooks |= {f"{key}.url": text_fingerprint(url) for key, each in job.custom_rewards.items() if (url := each.url)}
     changes = [f"new {name}" for name, digest in hooks.items() if start.hooks.get(name, digest) != digest]
     return start.with_changes(changes).model_copy(update={"hooks": hooks})

@@ -26,12 +26,16 @@ _LEARNING_KEYS: dict[str, Any] = {
     "data": {"prompt_key", "label_key", "prompt_suffix", "chat_template", "shuffle", "max_prompt_tokens"},
     "rollout": {
         *("prompts_per_step", "samples_per_prompt", "max_response_tokens", "max_context_tokens"),
-        *("temperature", "top_p", "top_k", "stop", "generate", "generate_args"),
+        *("temperature", "top_p", "top_k", "stop", "generate", "generate_args", "tools", "max_turns", "agent"),
     },
     "train": {"backend", "samples_per_update", "optimizer", "overlap", "backend_args"},
     "algorithm": True,
 }
-_LIMITS = {"algorithm": {"dynamic_sampling": {"max_rounds"}}}  # these only decide whether a job can go on
+# These only decide whether a job can go on, or how fast.
+_LIMITS = {
+    "algorithm": {"dynamic_sampling": {"max_rounds"}},
+    "rollout": {"agent": {"timeout", "on_error", "processes"}},
+}
 _MODEL_KEYS = ("model.path", "model.weights", "model.reference")
 
 
@@ -63,7 +67,7 @@ def changed_settings(saved: dict[str, Any], now: dict[str, Any], job: Job) -> li
     saved = _defaults_of_later_keys(saved, job) | saved
     unchanged = [key for key in _MODEL_KEYS if key in saved and key in now and is_same_content(saved[key], now[key])]
     # One call of the engine never reaches the default limit, which moves with eval.max_response_tokens.
-    if not job.rollout.generate and has_default_context(job):
+    if not job.rollout.is_multi_turn and has_default_context(job):
         unchanged.append(CONTEXT)
     return differences(saved | {key: now[key] for key in unchanged}, now)
 

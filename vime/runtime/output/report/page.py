@@ -26,6 +26,10 @@ CURVES = {
     "reward": ("Reward", "A step's mean, before any filter or length penalty."),
     "loss": ("Loss", "Near 0 with ppo or gspo, as advantages sum to 0."),
     "response_tokens": ("Response length", "Mean tokens."),
+    "turns": ("Turns", "Replies of the model in an episode."),
+    "branches": ("Branches", "Sequences in an episode: 1 while no history is edited."),
+    "tool_calls": ("Tool calls", "In an episode."),
+    "tool_errors": ("Tool errors", "Calls in an episode that were malformed or raised."),
     "logprob_gap": ("Log-probability gap", "Engine against trainer: small while sync works."),
     "reward_failures": ("Reward failures", "Samples that scored on_error."),
     "flat_groups": ("Flat groups", "The share of prompts whose samples all scored alike."),
@@ -54,7 +58,7 @@ _NAMED_CURVES = {
     r"source/([^/]+)/share": (r"Share of source: \1", "Of a step's prompts."),
 }
 _MAX_CURVES_OF_A_KIND = 32
-_LEFT_OUT_WHEN_ZERO = ("kl", "clip_fraction", "staleness")
+_LEFT_OUT_WHEN_ZERO = ("kl", "clip_fraction", "staleness", "tool_calls", "tool_errors")
 # These are drawn whenever the total is, since a side that is never clipped is worth seeing.
 _SIDES_OF_CLIPPING = ("clip_fraction_low", "clip_fraction_high")
 _ALGORITHM_SWITCHES = ("dual_clip", "correction", "dynamic_sampling", "overlong")
@@ -63,6 +67,7 @@ _MAIN_SETTINGS = (
     *("model.path", "data.path", "data.sources", "reward", "cluster.hardware", "placement"),
     *("train.backend", "train.devices"),
     *("rollout.backend", "rollout.devices", "rollout.prompts_per_step", "rollout.samples_per_prompt"),
+    *("rollout.tools", "rollout.agent.function"),
     *("rollout.max_response_tokens", "train.samples_per_update", "train.optimizer.lr"),
     *("algorithm.name", "algorithm.advantage", "algorithm.policy_loss", "algorithm.loss_average"),
     "algorithm.kl_loss_coef",

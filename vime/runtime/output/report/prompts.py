@@ -14,6 +14,7 @@ from vime.runtime.output.report.samples import (
     evenly,
     group_in,
     shortened,
+    without_further_branches,
 )
 
 MAX_LISTED, MAX_FOLLOWED_SAMPLES = 10, 2
@@ -45,10 +46,11 @@ class Extremes(NamedTuple):
 def extremes(rollouts: Rollouts, eval_set: str | None, last_step: int) -> Extremes | None:
     tallies: dict[str, _Tally] = {}
     for step in rollouts.steps_of(eval_set, last_step):
-        if (table := rollouts.read(eval_set, step, ["origin", "reward"])) is None:
+        if (table := rollouts.read(eval_set, step, ["origin", "reward", "branch_cause"])) is None:
             continue
         kinds = [("reward", "count"), ("reward", "min"), ("reward", "max")]
-        for row in table.drop_null().group_by("origin", use_threads=False).aggregate(kinds).to_pylist():
+        episodes = without_further_branches(table).drop_columns("branch_cause").drop_null()
+        for row in episodes.group_by("origin", use_threads=False).aggregate(kinds).to_pylist():
             tally = tallies.get(row["origin"]) or tallies.setdefault(row["origin"], _Tally(step))
             tally.num_samples += row["reward_count"]
             tally.is_ever_solved |= row["reward_max"] >= SOLVED

@@ -22,10 +22,10 @@ MAX_STEPS = 8
 MAX_GROUPS, MAX_SAMPLES, MAX_CHARACTERS = 6, 8, 2500
 # A step that is asked for shows more, within a number of characters for all its responses.
 ASKED_GROUPS, ASKED_SAMPLES, ASKED_CHARACTERS = 64, 16, 1_500_000
-MAX_PARTS = 12
+MAX_PARTS, MAX_MESSAGES = 12, 40
 SHOWN_COLUMNS = [
     *("group_index", "source", "origin", "prompt", "label", "response", "response_length", "status"),
-    *("reward", "reward_parts", "reward_error", "advantage", "trained"),
+    *("reward", "reward_parts", "reward_error", "advantage", "trained", "conversation", "branch_cause"),
 ]
 
 
@@ -108,13 +108,18 @@ def evenly(items: Sequence[T], count: int) -> list[T]:
 
 def _from_rollouts(table: Any, is_asked_for: bool) -> ShownStep:
     """Shows groups from the lowest mean reward to the highest."""
-    means = table.group_by("group_index", use_threads=False).aggregate([("reward", "mean")])
+    means = without_further_branches(table).group_by("group_index", use_threads=False).aggregate([("reward", "mean")])
     ranked = means.sort_by("reward_mean")["group_index"].to_pylist()
     chosen = evenly(ranked, ASKED_GROUPS if is_asked_for else MAX_GROUPS)
     size = ASKED_SAMPLES if is_asked_for else MAX_SAMPLES
     num_shown = len(chosen) * min(size, -(-len(table) // max(len(ranked), 1)))
     limit = ASKED_CHARACTERS // max(num_shown, 1) if is_asked_for else MAX_CHARACTERS
     return ShownStep([group_in(table, index, size, limit) for index in chosen], len(ranked), is_asked_for)
+
+
+def without_further_branches(table: Any) -> Any:
+    """For statistics, in which an episode counts once."""
+    return table.filter(table["branch_cause"].is_null())
 
 
 def _from_evaluation(rollouts: Rollouts, is_asked_for: bool) -> ShownStep:
@@ -144,8 +149,9 @@ def _from_samples(path: Path, problems: list[str]) -> list[ShownGroup]:
 
 def _shown_group(rows: list[JsonObject], size: int, limit: int) -> ShownGroup:
     """Of a larger group, it keeps the best, the worst and some between them."""
-    rewards = [row["reward"] for row in rows if is_number(row.get("reward"))]
-    ranked = sorted(rows, key=lambda row: -row["reward"]) if len(rewards) == len(rows) else rows
+    scored = [row for row in rows if is_number(row.get("reward"))]
+    rewards = [row["reward"] for row in scored if not row.get("branch_cause")]
+    ranked = sorted(rows, key=lambda row: -row["reward"]) if len(scored) == len(rows) else rows
     prompts = [str(row.get("prompt")) for row in rows]
     # An episode of several agents has several prompts, and each is shown.
     prompt_limit = limit if len(set(prompts)) == 1 else limit // 3
@@ -153,7 +159,7 @@ def _shown_group(rows: list[JsonObject], size: int, limit: int) -> ShownGroup:
     samples = [
         row
         | {name: shortened(row.get(name), most) for name, most in limits.items() if row.get(name) is not None}
-        | {"reward_parts": _parts(row)}
+        | {"reward_parts": _parts(row), "conversation": _messages(row, limit)}
         for row in sorted(evenly(ranked, size), key=lambda row: prompts.index(str(row.get("prompt"))))
     ]
     return ShownGroup(samples, len(rows), fmean(rewards) if rewards else None)
@@ -162,6 +168,26 @@ def _shown_group(rows: list[JsonObject], size: int, limit: int) -> ShownGroup:
 def _parts(row: JsonObject) -> list[tuple[str, Any]]:
     parts = from_json_text(row.get("reward_parts"))
     return [(name[:60], value) for name, value in parts.items()][:MAX_PARTS] if isinstance(parts, dict) else []
+
+
+def _messages(row: JsonObject, limit: int) -> list[tuple[str, str]]:
+    """A conversation's roles and texts, in about `limit` characters. A long one loses its middle."""
+    if not isinstance(messages := from_json_text(row.get("conversation")), list):
+        return []
+    shown = [_role_and_text(message) for message in messages]
+    if (num_left_out := len(shown) - (most := max(min(MAX_MESSAGES, limit // 100), 4))) > 1:
+        shown[most // 2 : most // 2 + num_left_out] = [("", f"[… {num_left_out:,} messages left out …]")]
+    # Short messages leave their room to the long ones.
+    lengths = sorted(len(text) for _, text in shown)
+    room = max((limit - sum(lengths[:at])) // (len(lengths) - at) for at in range(len(lengths))) if lengths else 0
+    return [(role[:20], shortened(text, max(room, 60))) for role, text in shown]
+
+
+def _role_and_text(message: JsonObject) -> tuple[str, str]:
+    thinking = [f"<think>{text}</think>" for text in [message.get("reasoning_content")] if text]
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    calls = [f"→ {each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
+    return message["role"], "\n".join(filter(None, [*thinking, message["content"], *calls]))
 
 
 def shortened(value: Any, limit: int) -> str:

@@ -1,6 +1,5 @@
 """The processes' side: the fork server, a worker's keeper, and the worker."""
 
-import asyncio
 import contextlib
 import importlib
 import logging
@@ -14,23 +13,25 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import IO, Any, NamedTuple, NoReturn
 
-from vime.runtime.rewards.base import UNTIMED
-from vime.runtime.rewards.functions import FunctionScorer
-from vime.runtime.system.errors import JobError
-from vime.runtime.system.hooks import Hook
-from vime.runtime.system.processes import adopt_orphans, describe_exit, end_descendants, exit_at_once
+from ..errors import JobError
+from ..processes import adopt_orphans, describe_exit, end_descendants, exit_at_once
+
+# Wraps vime's own work within a call, such as loading the tokenizer. A worker leaves it out of the timeout.
+UNTIMED: ContextVar[Callable[[], contextlib.AbstractContextManager[Any]]] = ContextVar(
+    "untimed", default=contextlib.nullcontext
+)
 
 HEADER = struct.Struct("<Q")  # a message's size
 READY, PAUSE_CLOCK, RESUME_CLOCK = "ready", "pause", "resume"
 
 
 class Start(NamedTuple):
-    function: str
+    load: Callable[[], Callable[[str, Any], Any]]
     import_path: list[str]
-    args: Any
 
 
 class Failure(NamedTuple):
@@ -50,7 +51,7 @@ def framed(message: Any) -> bytes:
 def main() -> None:
     """Forks a keeper for each socket that the driver sends, until the driver closes its own."""
     control = socket.socket(fileno=int(sys.argv[1]))
-    importlib.import_module(sys.argv[2])  # that of `args`, which each worker would otherwise import
+    importlib.import_module(sys.argv[2])  # or each worker would import it
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
@@ -94,19 +95,19 @@ def _keep(connection: socket.socket) -> None:
 def _work(connection: socket.socket) -> None:
     os.setpgid(0, 0)  # a function that signals its own group must not reach the keepers
     logging.basicConfig(format="%(message)s")
-    stream, loop = connection.makefile("rb"), asyncio.new_event_loop()
+    stream = connection.makefile("rb")
     if (start := _receive(stream)) is None:
         return
     sys.path[:] = start.import_path
     try:
-        scorer = FunctionScorer(Hook.load("reward function", start.function))
+        function = start.load()
     except JobError as error:
         connection.sendall(framed(Failure(str(error))))
         return
     UNTIMED.set(partial(_untimed, connection))
     connection.sendall(framed(READY))
     while request := _receive(stream):
-        reply = _reply(scorer, loop, start.args, *request)
+        reply = _reply(function, *request)
         for printed in (sys.stdout, sys.stderr):
             printed.flush()  # a worker ends by being killed
         connection.sendall(reply)
@@ -121,15 +122,15 @@ def _untimed(connection: socket.socket) -> Iterator[None]:
         connection.sendall(framed(RESUME_CLOCK))
 
 
-def _reply(scorer: FunctionScorer, loop: asyncio.AbstractEventLoop, args: Any, origin: str, sample: Any) -> bytes:
+def _reply(function: Callable[[str, Any], Any], origin: str, sample: Any) -> bytes:
     try:
-        score = loop.run_until_complete(scorer.score(origin, args, sample))
+        result = function(origin, sample)
     except JobError as error:
         return framed(Failure(str(error), "".join(traceback.format_exception(error.__context__ or error))))
     try:
-        return framed((score, vars(sample)))
+        return framed(result)
     except Exception as error:  # pickle raises errors of many kinds
-        return framed(Failure(f"{scorer.name} left a value on the sample of {origin} that cannot be sent: {error}"))
+        return framed(Failure(f"a value on the sample of {origin} cannot be sent back from its worker: {error}"))
 
 
 def _receive(stream: IO[bytes]) -> Any:
