@@ -70,11 +70,13 @@ def speed_figure(work: str, slow: Run, fast: Run, target: float) -> Figure:
     return Figure.at_least(work, seconds[0] / seconds[1], target, basis)
 
 
-def run_vime(folder: Path, changes: Sequence[str], visit: Visit | None = None, measures_memory: bool = True) -> Run:
+def run_vime(
+    folder: Path, changes: Sequence[str], visit: Visit | None = None, measures_memory: bool = True, spec: str = ADDITION
+) -> Run:
     """`visit` is called, every few seconds, with each of the job's processes."""
     settings = [f"output_root={folder}", f"cluster.ports.base={free_port_block()}", *changes]
-    command = [sys.executable, "-m", "vime", "run", ADDITION, *(f"--set={setting}" for setting in settings)]
-    peak_bytes, output = _watch(command, {}, folder, visit, measures_memory), Output(folder / "addition")
+    command = [sys.executable, "-m", "vime", "run", spec, *(f"--set={setting}" for setting in settings)]
+    peak_bytes, output = _watch(command, {}, folder, visit, measures_memory), Output(folder / Path(spec).stem)
     for weights in filter(Path.exists, [output.checkpoints, output.model]):
         shutil.rmtree(weights)
     return Run(read_metrics(output.metrics), peak_bytes)

@@ -20,9 +20,9 @@ class ProcessScorer(Scorer):
         self._pool = WorkerPool(name, partial(_load, function, args), size, preload=type(args).__module__)
 
     async def score(self, origin: str, args: Any, sample: Sample) -> Score:
-        score: Score
         async with self._pool.worker() as worker:
-            score, fields = await worker.call(origin, sample, self.timeout)
+            reply: tuple[Score, dict[str, Any]] = await worker.call(origin, sample, self.timeout)
+        score, fields = reply
         vars(sample).update(fields)  # the function may have changed them
         return score
 

@@ -90,7 +90,7 @@ class Rollout(Section):
     @property
     def functions(self) -> list[str]:
         """Those that make an episode."""
-        return [*filter(None, [self.generate, self.agent and self.agent.function]), *self.tools]
+        return [*filter(None, [self.generate, self.agent.function if self.agent else None]), *self.tools]
 
 
 def _auto_is_unset(value: Any) -> Any:

@@ -77,12 +77,12 @@ class ChatRequest(BaseModel):
     messages: Messages = Field(min_length=1)
     tools: list[dict[str, Any]] = []
     tool_choice: Any = "auto"
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     stop: Annotated[
         list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
-    ] = Field([], max_length=64)
-    n: int = Field(1, ge=1, le=128)
+    ] = Field(default=[], max_length=64)
+    n: int = Field(default=1, ge=1, le=128)
     logprobs: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()

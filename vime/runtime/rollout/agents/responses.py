@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from vime.runtime.engines.pool import Completion
 from vime.runtime.rollout.agents.request import ChatRequest
 from vime.runtime.rollout.agents.turns import Turn
 
@@ -36,13 +37,13 @@ def _choice(index: int, turn: Turn, decode: Decode | None) -> dict[str, Any]:
     if calls and not message["content"]:
         message["content"] = None
     reason = "length" if completion.is_truncated else "tool_calls" if calls else "stop"
-    log_probs = decode and {
-        "content": [
-            {"token": decode([token]), "logprob": log_prob, "bytes": None, "top_logprobs": []}
-            for token, log_prob in zip(completion.tokens, completion.log_probs, strict=True)
-        ]
-    }
+    log_probs = _log_probs(completion, decode) if decode else None
     return {"index": index, "message": message, "logprobs": log_probs, "finish_reason": reason}
+
+
+def _log_probs(completion: Completion, decode: Decode) -> dict[str, Any]:
+    pairs = zip(completion.tokens, completion.log_probs, strict=True)
+    return {"content": [{"token": decode([t]), "logprob": p, "bytes": None, "top_logprobs": []} for t, p in pairs]}
 
 
 def _deltas(choice: dict[str, Any]) -> list[dict[str, Any]]:

@@ -37,7 +37,7 @@ def bare_json(text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
     """Llama 3's format: the whole reply is `{"name": ..., "parameters": {...}}`, or several with semicolons."""
     if not (start := _BARE_START.match(text)):
         return text, []
-    calls, rest = [], text[start.end() :]
+    calls, rest = list[ToolCall](), text[start.end() :]
     try:
         while not calls or rest.startswith("{"):
             value, end = _DECODER.raw_decode(rest)
@@ -80,8 +80,8 @@ def _from_json(call: Any) -> ToolCall:
 def _from_xml(body: str, tools: Tools) -> ToolCall:
     if not (function := _FUNCTION.fullmatch(body)) or _PARAMETER.sub("", function[2]).strip():
         raise ValueError("it must be <function=NAME>, then <parameter=KEY>VALUE</parameter> for each, then </function>")
-    described = (tool["function"] for tool in tools if tool["function"]["name"] == function[1])
-    properties = (next(described, {}).get("parameters") or {}).get("properties", {})
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+    properties = (schemas.get(function[1]) or {}).get("properties", {})
     arguments = {key: _typed(value, properties.get(key, {})) for key, value in _PARAMETER.findall(function[2])}
     return _from_json({"name": function[1], "arguments": arguments})
 
