@@ -99,7 +99,10 @@ def _tokenizer(mini: Miniature, real: Path | None) -> Any:
     rollout = mini.job.rollout
     text_tokens = rollout.max_context_tokens if rollout.has_conversations else mini.job.data.max_prompt_tokens
     mini.make_room_for_prompts(min(text_tokens * _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT))
-    return _byte_tokenizer()
+    tokenizer, arguments = _byte_tokenizer(), mini.job.data.chat_template
+    if isinstance(arguments, dict):  # or doctor would advise removing them, since this template reads none
+        tokenizer.chat_template += f"{{# {' '.join(arguments)} #}}"
+    return tokenizer
 
 
 def _choose_template(mini: Miniature, tokenizer: Any, tries_file: bool) -> None:
