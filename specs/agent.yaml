@@ -3,6 +3,6 @@ extends: addition.yaml
 name: agent
 python_path: [specs/code]
 rollout:
-  agent: {function: running_sum.run, processes: 8}
+  agent: {function: running_sum.run}
   max_context_tokens: 256
 reward: agent

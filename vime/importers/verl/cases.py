@@ -24,7 +24,11 @@ CASES = [
     unsupported("vime has no auxiliary loss", "*.moe_aux_loss_coeff *.moe_z_loss_coeff", unless=_OFF),
     unsupported("vime always samples", "*.rollout.do_sample", unless="true"),
     unsupported("a response ends at the model's own end token", "*.rollout.ignore_eos", unless=_OFF),
-    unsupported("tools and turns need a generate function", "*.multi_turn.enable *.multi_turn.*_config_path", _OFF),
+    unsupported(
+        "write the loop as rollout.agent, or its tools as functions for rollout.tools (docs/agents.md)",
+        "*.multi_turn.enable *.multi_turn.*_path *.agent.default_agent_loop *.agent.agent_loop_*",
+        unless=f"single_turn_agent {_OFF}",
+    ),
     unsupported("vime does not replay the router", "*.router_replay.mode *_routing_replay", unless=f"disabled {_OFF}"),
     unsupported("vime does not train draft heads", "*.mtp.enable*", unless=_OFF),
     unsupported("vime trains on text alone", "data.image_key data.video_key *.freeze_vision_tower"),

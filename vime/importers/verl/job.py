@@ -13,6 +13,7 @@ from vime.importers.verl.cases import CASES
 from vime.importers.verl.data import import_data, import_eval
 from vime.importers.verl.loop import import_loop
 from vime.importers.verl.overrides import ACTOR, MODEL, ROLLOUT, Overrides, hydra_list
+from vime.importers.verl.tools import import_tools
 from vime.importers.verl.trainer import import_trainer
 from vime.spec.backends.engine_args import DERIVED_ENGINE_ARGS
 from vime.spec.loading.placeholders import has_placeholder, placeholder
@@ -39,7 +40,8 @@ def import_verl(draft: Draft, launch: TrainingCommand, hardware: str | None) -> 
     for name, key, default in _COPIED:
         options.copy(name, key, default)
     devices, per_node = import_loop(options, launch)
-    for part in (import_trainer, _model, import_data, _engine, import_algorithm, import_eval, _output, _tracking):
+    parts = (import_trainer, _model, import_data, _engine, import_tools, import_algorithm, import_eval)
+    for part in (*parts, _output, _tracking):
         part(options)
     describe_cluster(draft, launch, devices, per_node, hardware)
     options.settle(CASES)

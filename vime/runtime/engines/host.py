@@ -82,7 +82,8 @@ class EngineHost:
             "host": self.endpoint.address,
             "port": self.engine.port,
             "max_num_seqs": max_num_seqs(job),
-            "is_continuous": job.train.overlap > 1,  # below that, a run must repeat exactly
+            # Other runs must repeat exactly. An agent's calls arrive at any time anyway.
+            "is_continuous": job.train.overlap > 1 or bool(job.rollout.agent),
         }
         return [sys.executable, "-P", "-m", "vime.runtime.engines.transformers.server", json.dumps(settings)], {}
 
