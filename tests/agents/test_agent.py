@@ -41,9 +41,17 @@ def test_it_gives_a_reward_or_has_its_last_reply_scored(job_with, agent, returns
     assert sample.metadata == ({"model": "tiny"} if "function" in agent else {})
 
 
-def test_a_command_whose_last_line_is_no_reward_has_its_last_reply_scored(job_with):
-    [[sample]], _ = converse(job_with({"rollout.agent": COMMAND}, prints='{"answer": 5}'), ["2"])
-    assert sample.reward == 1
+@pytest.mark.parametrize(("prints", "reward"), [('{"answer": 5}', 1), (json.dumps({"reward": 0.5}, indent=2), 0.5)])
+def test_what_a_command_prints_last(job_with, prints, reward):
+    [[sample]], _ = converse(job_with({"rollout.agent": COMMAND}, prints=prints), ["2"])
+    assert sample.reward == reward
+
+
+def test_a_task_that_an_episode_leaves_does_not_call_in_the_next(job_with):
+    episodes, _ = converse(
+        job_with({"rollout.agent": {"function": "plain_agent.leave_a_task", "processes": 1}}), ["2"], count=2
+    )
+    assert [sample.counts["turns"] for episode in episodes for sample in episode] == [2, 2]
 
 
 @BOTH
@@ -78,6 +86,8 @@ def test_a_failure_scores_on_error_and_ends_its_processes(job_with, tmp_path, ag
     ("changes", "row", "error"),
     [
         ({"rollout.agent": FUNCTION}, {"act": "raise"}, r"plain_agent\.py:\d+\)\nTo score such .*on_error"),
+        ({"rollout.agent": FUNCTION}, {"act": "mishandle overflow"}, "KeyError: 'oops'"),
+        ({"rollout.agent": COMMAND}, {"act": "mishandle overflow"}, "KeyError: 'oops'"),
         ({"rollout.agent": FUNCTION}, {"returns": "42"}, "gave the reward '42' .*it must be a finite number"),
         ({"rollout.agent": COMMAND}, {"prints": "{'reward': 1}"}, "which is not valid JSON"),
         ({"rollout.agent": FUNCTION, "reward": "agent"}, {"label": None}, "the agent has given no reward"),
@@ -96,8 +106,10 @@ def test_on_error_does_not_hide_an_agent_that_always_fails(job_with):
 
 
 @BOTH
-def test_an_agent_that_dies_of_a_full_context_is_truncated_and_scored(job_with, agent):
-    [[sample]], _ = converse(job_with({"rollout.agent": agent}, act="overflow"), ["2"])
+@pytest.mark.parametrize("action", ["overflow", "overflow before another call"])
+def test_an_agent_that_dies_of_a_full_context_is_truncated_and_scored(job_with, agent, action):
+    [[sample]], _ = converse(job_with({"rollout.agent": agent}, act=action), ["2"])
+    assert sample.metadata == ({"model": "tiny"} if agent is FUNCTION else {})
     assert (sample.reward, sample.status, sample.reward_error) == (1, Sample.Status.TRUNCATED, None)
 
 

@@ -203,3 +203,40 @@ def test_tools_are_refused_if_the_template_hides_them_or_has_another_format(job_
 
     _, engines = converse(job_with(template=template), ["b"], talk)
     assert engines.prompts == []
+
+
+@pytest.mark.parametrize("sent_back", ["<code>1</code>", "<think>hm 1</think> <code>1"])
+def test_restoring_the_stop_text_or_the_thinking_is_no_edit(job_with, sent_back):
+    async def talk(conversation):
+        await ask(conversation, dialogue("a"), stop="</code>")
+        await ask(conversation, dialogue("a", sent_back, "b"))
+
+    [episode], _ = converse(job_with(template="qwen3"), [THINK.format(1) + "<code>1</code> and more"], talk)
+    assert len(episode) == 1
+
+
+@pytest.mark.parametrize(("template", "num_branches"), [("deepseek_r1_distill", 2), ("qwen2_5", 1)])
+def test_a_later_system_message_is_shown_even_if_the_template_moves_it_up(job_with, template, num_branches):
+    async def talk(conversation):
+        [reply] = await ask(conversation, [user("a")])
+        await ask(conversation, [user("a"), reply, {"role": "system", "content": "Be brief."}, user("c")])
+
+    [episode], engines = converse(job_with(template=template), ["</think>b"], talk)
+    assert len(episode) == num_branches and "Be brief." in engines.tokenizer.decode(engines.prompts[1])
+
+
+def test_a_branch_may_repeat_several_calls_that_llamas_template_would_refuse(job_with):
+    async def talk(conversation):
+        [reply] = await ask(conversation, [user("a")], tools=[ADD])
+        await ask(conversation, [user("A"), reply, user("b")], tools=[ADD])
+
+    _, engines = converse(job_with(template="llama3_1"), ["; ".join(map(CALLS["llama3_1"], (1, 2)))], talk)
+    assert all(CALLS["llama3_1"](n) in engines.tokenizer.decode(engines.prompts[1]) for n in (1, 2))
+
+
+def test_an_agents_own_limit_does_not_truncate_the_episode(job_with):
+    async def talk(conversation):
+        await ask(conversation, [user("a")], max_tokens=1)
+
+    [[sample]], _ = converse(job_with(), ["~~~"], talk)
+    assert (sample.response, sample.status) == ("~", Sample.Status.COMPLETED)

@@ -11,7 +11,11 @@ from vime.runtime.rollout.agents.tools import Tool
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
 
-TOOLS = {"rollout.tools": [f"toolbox.{name}" for name in ("add", "divide", "look_up", "move", "leave")]}
+TOOLS = {
+    "rollout.tools": [
+        f"toolbox.{name}" for name in ("add", "divide", "look_up", "move", "leave", "find", "points", "huge")
+    ]
+}
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +60,8 @@ def test_results_go_back_to_the_model_and_stay_out_of_the_loss(job_with):
     ("template", "reply", "told"),
     [
         ("qwen2_5", call("divide", a=1, b=0), "ZeroDivisionError: float division by zero"),
+        ("qwen2_5", call("find"), "StopIteration"),
+        ("qwen2_5", call("huge"), "ValueError: Exceeds the limit"),
         ("qwen2_5", call("leave"), "SystemExit: 3"),
         ("qwen2_5", call("subtract"), "there is no tool 'subtract', only add, divide"),
         ("qwen2_5", call("add", b="x", c=1), "wrong arguments for add: a: Field required; b: Input should be a valid"),
@@ -71,6 +77,11 @@ def test_a_failed_call_is_told_to_the_model_and_counted(job_with, template, repl
     [result] = results(sample)
     assert result.startswith(f"Error: {told}") and told in engines.tokenizer.decode(engines.prompts[1])
     assert (sample.counts["tool_calls"], sample.counts["tool_errors"], sample.reward) == (1, 1, 1)
+
+
+def test_a_tool_may_return_objects_and_set_the_reward(job_with):
+    [[sample]], _ = converse(job_with(TOOLS), [call("points"), "2"])
+    assert (results(sample), sample.reward) == (['[{"x": 1}, [2]]'], 0.5)
 
 
 def test_llama_may_make_several_calls_although_its_template_refuses_them(job_with):

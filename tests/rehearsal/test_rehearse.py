@@ -2,11 +2,13 @@
 
 import re
 import signal
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
+from tests.support.chat import FUNCTIONS
 from tests.support.jobs import ENVIRONMENT, ROWS, Script, command_of, kill_all, pids_whose, wait_for
 from tests.support.models import make_model
 from tests.support.specs import write_spec
@@ -127,6 +129,34 @@ def test_mixed_sources_and_a_reward_in_processes_rehearse_also_to_only_evaluate(
     script = start(spec(changes)).assert_succeeds()
     assert said in script.text and "last_number, mine.nothing: " in script.text
     assert_leaves_nothing(script.text, tmp_path)
+
+
+@pytest.mark.slow
+def test_an_agent_is_rehearsed_on_given_replies_and_its_branch_is_explained(tmp_path, spec, start):
+    (tmp_path / "edits.jsonl").write_text('{"prompt": "1+1=", "label": 2, "act": "edit"}\n' * 4)
+    (tmp_path / "replies.yaml").write_text("- 007\n")
+    changes = {
+        "data.path": tmp_path / "edits.jsonl",
+        "reward": "last_number",
+        "rollout.max_context_tokens": 256,
+        "rollout.agent": {"command": [sys.executable, str(FUNCTIONS / "plain_agent.py")]},
+    }
+    script = start(spec(changes), "--replies", "replies.yaml").assert_succeeds()
+    assert "| a:«007<end>»" in script.text
+    assert "Branch 2, since the reply to call 1 was edited or left out, at message 2" in script.text
+    assert "8 episodes had 16 turns in 16 branches" in script.text
+    assert_leaves_nothing(script.text, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "said"), [("tools", "8 tool calls, of which 0 failed"), ("agent", "8 episodes had 16")]
+)
+def test_the_examples_with_tools_and_an_agent_rehearse(start, name, said):
+    folder = SPECS[0].parent
+    paths = f"data.path={folder}/data/addition.jsonl", f"python_path=[{folder}/code]"
+    script = start(folder / f"{name}.yaml", *(f"--set={each}" for each in paths)).assert_succeeds()
+    assert said in " ".join(script.text.split()) and "doctor found" not in script.text
 
 
 def test_an_upstream_job_is_refused_before_anything_is_made(capsys):

@@ -124,7 +124,7 @@ OTHER_NAMES = [
     ("rollout.engine_args.top_k", 50, "set rollout.top_k"),
     ("rollout.stop_strings", ["</answer>"], "is rollout.stop."),
     ("rollout.stop_token_ids", [2], "vime has no key for stop tokens"),
-    ("rollout.max_turns", 8, "rollout.generate"),
+    ("rollout.max_assistant_turns", 8, "max_turns"),
     ("train.lora", {"rank": 8}, "vime has no LoRA"),
     ("algorithm.clip_ratio_c", 3, "is algorithm.dual_clip."),
     ("algorithm.epsilon_high", 0.28, "is algorithm.clip_high."),

@@ -208,10 +208,13 @@ def test_every_key_is_honoured_or_refused():
 
 
 # fmt: off
+ROOMY = {"rollout.max_response_tokens": 512}
 REFUSED = [
     (CPU, {}, "upstream-setting cluster.hardware"),
     (DENSE, {"data.path": None, "data.sources": {"a": "/a.jsonl"}}, "upstream-setting data.sources"),
     (DENSE, {"data.path": "/a.csv"}, "upstream-data data.path"),
+    (DENSE, {"rollout.tools": ["a.b"], "rollout.max_turns": 2, **ROOMY}, "upstream-setting rollout.tools"),
+    (DENSE, {"rollout.agent": {"function": "a.b"}, **ROOMY}, "upstream-setting rollout.agent"),
     (DENSE, {"save_rollouts": True}, "upstream-setting save_rollouts"),
     (DENSE, {"checkpoint.best": "reward"}, "upstream-setting checkpoint.best"),
     (DENSE, {"train.steps": 0, "eval.data.a": "/a.jsonl"}, "upstream-setting train.steps"),

@@ -90,12 +90,13 @@ def _print_file(path: str, outcomes: "list[Outcome]") -> None:
     for each in outcomes:
         if isinstance(each, JobError):
             print(f"error: {each}")
-        elif each.has_changed:
+        elif each.has_changed and not each.is_copy:
             print(f"{each.origin}: {each.saved_reward:g} -> {each.score.reward:g} ({each.seen})")
     print(_summary(path, outcomes))
 
 
 def _summary(name: str, outcomes: "list[Outcome]") -> str:
+    outcomes = [each for each in outcomes if isinstance(each, JobError) or not each.is_copy]
     scored = [each for each in outcomes if not isinstance(each, JobError)]
     scores, saved = (
         [each.score for each in scored],

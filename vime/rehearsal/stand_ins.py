@@ -185,6 +185,7 @@ def _script_conversations(mini: Miniature, replies: Path | None) -> None:
         return
     if agent := mini.job.rollout.agent:
         mini.changes["rollout.agent.processes"] = min(agent.processes, _AGENT_PROCESSES)
+        mini.changes["rollout.agent.timeout"] = min(agent.timeout, mini.value("stall_timeout") / 2)
     first = f"those of {replies}, then " if replies else ""
     mini.table.replaced["answers"] = (
         f"a random model writes noise, so the text of its replies is scripted: {first}a call of each tool with "

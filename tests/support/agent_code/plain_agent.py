@@ -1,5 +1,6 @@
 """An agent on the standard library, which starts quickly. The row's `act` says what it does."""
 
+import asyncio
 import json
 import os
 import signal
@@ -8,6 +9,8 @@ import sys
 import time
 import urllib.request
 from pathlib import Path
+
+_latest = []
 
 
 def chat(base_url, key, messages):
@@ -33,6 +36,16 @@ def act(row, base_url, key):
         os.kill(os.getpid(), signal.SIGSEGV)
     if action == "overflow":
         messages[-1]["content"] = "~" * 5000
+    if action == "mishandle overflow":
+        try:
+            chat(base_url, key, [{"role": "user", "content": "~" * 5000}])
+        except OSError:
+            raise KeyError("oops")  # noqa: B904
+    if action == "overflow before another call":
+        try:
+            chat(base_url, key, [{"role": "user", "content": "~" * 5000}])
+        finally:
+            chat(base_url, key, messages)
     if action == "edit":
         messages[1]["content"] = "I forget."
     while action == "loop":
@@ -47,6 +60,17 @@ def run(sample, endpoint):
 
 
 async def run_blocking_in_async(sample, endpoint):
+    return run(sample, endpoint)
+
+
+async def leave_a_task(sample, endpoint):
+    async def call_later():
+        await asyncio.sleep(0.1)
+        chat(_latest[0].base_url, _latest[0].api_key, [{"role": "user", "content": "from an earlier episode"}])
+
+    _latest[:] = [endpoint]
+    await asyncio.sleep(0.2)
+    _latest.append(asyncio.create_task(call_later()))
     return run(sample, endpoint)
 
 

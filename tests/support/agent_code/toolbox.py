@@ -42,6 +42,22 @@ def leave():
     raise SystemExit(3)
 
 
+def find():
+    """Finds nothing."""
+    return next(each for each in ())
+
+
+def points(sample):
+    """Returns objects, and rewards the episode."""
+    sample.reward = 0.5
+    return [Point(x=1), {2}]
+
+
+def huge():
+    """Returns more digits than Python writes."""
+    return 10**5000
+
+
 def meet():
     """Blocks until eight episodes are in it."""
     _meeting.wait(60)
@@ -58,6 +74,10 @@ def takes_a_thread(thread: threading.Thread):
 
 def takes_anything(**anything):
     """Has no names."""
+
+
+def read_conversation(args, sample):
+    return (sample.conversation[-1]["content"] == "last") + sample.counts["turns"] / 8
 
 
 def count_calls(args, sample):

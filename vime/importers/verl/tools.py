@@ -5,9 +5,9 @@ import posixpath
 from vime.importers.options import computed
 from vime.importers.verl.overrides import ROLLOUT, Overrides
 from vime.spec.loading.placeholders import placeholder
+from vime.spec.models.training import MAX_CALLS
 
 _TURNS = f"{ROLLOUT}.multi_turn"
-_NO_LIMIT = 1000
 
 
 def import_tools(options: Overrides) -> None:
@@ -43,7 +43,9 @@ def _import_limits(options: Overrides) -> None:
     replies, results = (
         options.value(f"{_TURNS}.max_{role}_turns", "rollout.max_turns") for role in ("assistant", "user")
     )
-    turns = computed("the model's most replies", lambda a, b: min(a, b + 1), replies or _NO_LIMIT, results or _NO_LIMIT)
+    turns = computed(
+        "the model's most replies", lambda a, b: min(a, b + 1, MAX_CALLS), replies or MAX_CALLS, results or MAX_CALLS
+    )
     options.draft.set("rollout.max_turns", turns, "" if replies or results else "verl has no limit")
     if not options.draft.has("rollout.max_context_tokens"):
         lengths = (options.peek(f"data.max_{part}_length", 512) for part in ("prompt", "response"))

@@ -72,7 +72,8 @@ def count_generated(attempt: Attempt) -> int:
 
 
 def samples_of_episodes(group: ScoredGroup) -> Group:
-    return [[sequence.sample for sequence in episode] for episode in group]
+    """Without a conversation's further branches, which repeat the first one's reply and reward."""
+    return [[each.sample for each in episode if each.sample.branch_cause is None] for episode in group]
 
 
 def is_filtered(group: ScoredGroup) -> bool:

@@ -31,7 +31,7 @@ SCHEMA = pa.schema(
         "advantage": pa.float64(),
         "trained": pa.bool_(),
         "weights_version": pa.int64(),
-        **dict.fromkeys(("row", "messages", "metadata", "conversation", "branch_cause"), pa.string()),
+        **dict.fromkeys(("row", "messages", "metadata", "conversation", "branch_cause", "counts"), pa.string()),
         "response_length": pa.int32(),
         "tokens": pa.list_(pa.int32()),
         "loss_mask": pa.list_(pa.int8()),
@@ -90,6 +90,7 @@ def _columns(sequence: TrainSequence, secrets: Sequence[str]) -> dict[str, Any]:
         "reward_parts": to_json_text(sample.reward_parts),
         "reward_error": sample.reward_error,
         "branch_cause": sample.branch_cause,
+        "counts": to_json_text(sample.counts),
     }
     return {name: None if text is None else mask_secrets(_utf8(text), secrets) for name, text in texts.items()} | {
         "label_is_json": is_json,

@@ -11,7 +11,7 @@ from vime.runtime.rollout.hook_args import ArgsWithoutEngines
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
 
-_JSON_COLUMNS = ("row", "messages", "metadata", "conversation")
+_JSON_COLUMNS = ("row", "messages", "metadata", "conversation", "counts")
 _ARRAY_COLUMNS = ("tokens", "loss_mask")
 
 

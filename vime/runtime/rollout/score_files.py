@@ -4,9 +4,10 @@ import asyncio
 import math
 import os
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import chdir
-from dataclasses import dataclass
-from itertools import starmap
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from vime.runtime.data.rows import Row, read_rows_or_errors
 from vime.runtime.rewards.base import Score
@@ -15,7 +16,7 @@ from vime.runtime.rewards.choice import leaves_for
 from vime.runtime.rewards.scorers import SCORERS
 from vime.runtime.rewards.service import REQUESTS_IN_FLIGHT
 from vime.runtime.rollout.hook_args import ArgsWithoutEngines
-from vime.runtime.rollout.saved_sample import compact, sample_of
+from vime.runtime.rollout.saved_sample import compact, is_rollout, sample_of
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.hooks import add_python_path
@@ -30,6 +31,7 @@ class Rescored:
     score: Score
     saved_reward: float | None  # the one that the row has in its file
     seen: str  # what the reward has found in the response, if its value has changed
+    is_copy: bool = False  # of the score of another branch of its episode
 
     @property
     def has_changed(self) -> bool:
@@ -76,7 +78,10 @@ class FileScorer:
     async def _score_file(self, path: str) -> list[Outcome]:
         with chdir(self._folder):
             rows = read_responses(path)
-        return await asyncio.gather(*starmap(self._outcome, enumerate(rows)))
+        places = list(_scored_places(rows))
+        scoring = {at: asyncio.ensure_future(self._outcome(at, rows[at])) for at in dict.fromkeys(places)}
+        await asyncio.gather(*scoring.values())
+        return [_for_row(scoring[at].result(), is_scored=at == own) for own, at in enumerate(places)]
 
     async def _outcome(self, index: int, row: Row | JobError) -> Outcome:
         try:
@@ -112,6 +117,26 @@ class FileScorer:
         """The reward of the data source or the evaluation set of that name, or else the job's."""
         own = (self.job.eval.sets if self.job.eval else {}) if is_evaluation else self.job.data.mixed
         return own[source].reward if source in own else self.job.reward
+
+
+def _scored_places(rows: list[Row | JobError]) -> Iterator[int]:
+    """For each row, the one to score: itself, or the branch of its conversation that has the last reply."""
+
+    def episode_of(at: int) -> object:
+        if isinstance(row := rows[at], JobError) or not (is_rollout(row) and row.get("conversation")):
+            return at
+        return tuple(row.get(name) for name in ("step", "is_evaluation", "source", "index"))
+
+    for _, episode in groupby(range(len(rows)), episode_of):
+        first = rows[(places := list(episode))[0]]
+        if isinstance(first, Row) and first.get("counts.branches") == len(places) > 1:
+            yield from [places[first.get("counts.last_branch")]] * len(places)
+        else:
+            yield from places
+
+
+def _for_row(outcome: Outcome, is_scored: bool) -> Outcome:
+    return outcome if is_scored or isinstance(outcome, JobError) else replace(outcome, is_copy=True)
 
 
 def _saved_reward(row: Row) -> float | None:

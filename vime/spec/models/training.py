@@ -29,6 +29,7 @@ from vime.spec.models.values import (
 GenerateHook = Annotated[str, matching(f"multi_agent|{DOTTED_PATH}", "multi_agent or my_module.my_function")]
 
 AGENT_PROCESSES_PER_ENGINE, MAX_DEFAULT_AGENT_PROCESSES = 32, 512
+MAX_CALLS = 1000  # in an episode. It ends an agent that loops, whose timeout would hardly run
 
 
 class Agent(Section):
@@ -70,7 +71,7 @@ class Rollout(Section):
     )
     generate_args: Arguments = key({}, "Settings for `generate`, which reads them from `args`.")
     tools: tuple[FunctionPath, ...] = key((), "Python functions that the model may call, by their dotted paths.")
-    max_turns: Count = key(8, "With `tools`: the most replies of the model in an episode.")
+    max_turns: int = key(8, "With `tools`: the most replies of the model in an episode.", ge=1, le=MAX_CALLS)
     agent: Agent | None = key(None, "An agent that calls the model through an OpenAI-compatible endpoint.")
     engine_args: Arguments = key({}, "More arguments for the engine. One that vime derives is refused.")
 

@@ -14,7 +14,7 @@ def episode_conflict(job: Job) -> Problems:
     brings its own tools and its own loop.
 
     Fails: rollout.agent={function: my.run}; rollout.tools=[my.search]
-    Passes: rollout.agent={function: my.run}
+    Passes: rollout.agent={function: my.run}; rollout.max_response_tokens=512
     """
     rollout, agent = job.rollout, job.rollout.agent
     keys = [f"rollout.{name}" for name in ("tools", "agent", "generate") if getattr(rollout, name)]
@@ -38,7 +38,7 @@ def conversation_setting(job: Job) -> Problems:
     Both write every turn through the chat template. A command gets only the row, and builds its own prompt.
 
     Fails: rollout.max_turns=4
-    Passes: rollout.max_turns=4; rollout.tools=[my.search]
+    Passes: rollout.max_turns=4; rollout.tools=[my.search]; rollout.max_response_tokens=512
     """
     rollout, template = job.rollout, job.data.chat_template
     if rollout.max_turns != Rollout.model_fields["max_turns"].default and not rollout.tools:
@@ -69,7 +69,7 @@ def short_context(job: Job) -> Problems:
     its tool results. The default context is one prompt and one response.
 
     Fails: rollout.tools=[my.search]; rollout.max_response_tokens=2048
-    Passes: rollout.tools=[my.search]; rollout.max_response_tokens=2048; rollout.max_context_tokens=8192
+    Passes: rollout.tools=[my.search]; rollout.max_response_tokens=1024; rollout.max_context_tokens=3072
     """
     context, response = job.rollout.max_context_tokens, job.rollout.max_response_tokens
     if job.rollout.has_conversations and context < 2 * response:
@@ -77,4 +77,21 @@ def short_context(job: Job) -> Problems:
             ["rollout.max_context_tokens", "rollout.max_response_tokens", "rollout.tools", "rollout.agent"],
             f"one reply may take {response:,} of a conversation's {context:,} tokens",
             "raise rollout.max_context_tokens, or lower rollout.max_response_tokens",
+        )
+
+
+@rule("warning")
+def late_timeout(job: Job) -> Problems:
+    """An agent that hangs would fail the job instead of scoring `on_error`.
+
+    The job counts as stalled before the agent's `timeout` ends the episode.
+
+    Fails: rollout.agent={function: my.run, on_error: 0, timeout: 7200}; rollout.max_response_tokens=512
+    Passes: rollout.agent={function: my.run, on_error: 0, timeout: 600}; rollout.max_response_tokens=512
+    """
+    if (agent := job.rollout.agent) and agent.on_error != "fail" and agent.timeout >= job.stall_timeout:
+        yield warning(
+            ["rollout.agent.timeout", "stall_timeout"],
+            f"the agent may take {agent.timeout:g} s, and the job stalls after {job.stall_timeout}",
+            "lower rollout.agent.timeout, or raise stall_timeout",
         )

@@ -22,7 +22,7 @@ MAX_STEPS = 8
 MAX_GROUPS, MAX_SAMPLES, MAX_CHARACTERS = 6, 8, 2500
 # A step that is asked for shows more, within a number of characters for all its responses.
 ASKED_GROUPS, ASKED_SAMPLES, ASKED_CHARACTERS = 64, 16, 1_500_000
-MAX_PARTS, MAX_MESSAGES = 12, 40
+MAX_PARTS, MAX_MESSAGES, MAX_BRANCHES = 12, 40, 3
 SHOWN_COLUMNS = [
     *("group_index", "source", "origin", "prompt", "label", "response", "response_length", "status"),
     *("reward", "reward_parts", "reward_error", "advantage", "trained", "conversation", "branch_cause"),
@@ -31,7 +31,8 @@ SHOWN_COLUMNS = [
 
 class ShownGroup(NamedTuple):
     samples: list[JsonObject]  # each with the prompt's columns too
-    num_samples: int
+    num_shown: int
+    num_samples: int  # an episode's branches count as one
     mean_reward: float | None
 
 
@@ -148,21 +149,28 @@ def _from_samples(path: Path, problems: list[str]) -> list[ShownGroup]:
 
 
 def _shown_group(rows: list[JsonObject], size: int, limit: int) -> ShownGroup:
-    """Of a larger group, it keeps the best, the worst and some between them."""
-    scored = [row for row in rows if is_number(row.get("reward"))]
-    rewards = [row["reward"] for row in scored if not row.get("branch_cause")]
-    ranked = sorted(rows, key=lambda row: -row["reward"]) if len(scored) == len(rows) else rows
+    """Of a larger group, it keeps the best, the worst and some between them, each with its first few branches."""
+    attempts: list[list[JsonObject]] = []
+    for row in rows:
+        if not (row.get("branch_cause") and attempts):
+            attempts.append([])
+        attempts[-1].append(row)
+    rewards = [first["reward"] for first, *_ in attempts if is_number(first.get("reward"))]
+    ranked = sorted(attempts, key=lambda each: -each[0]["reward"]) if len(rewards) == len(attempts) else attempts
     prompts = [str(row.get("prompt")) for row in rows]
     # An episode of several agents has several prompts, and each is shown.
     prompt_limit = limit if len(set(prompts)) == 1 else limit // 3
     limits = {"prompt": prompt_limit, "response": limit, "label": 200, "reward_error": 400}
+    chosen = sorted(evenly(ranked, size), key=lambda each: prompts.index(str(each[0].get("prompt"))))
     samples = [
         row
         | {name: shortened(row.get(name), most) for name, most in limits.items() if row.get(name) is not None}
-        | {"reward_parts": _parts(row), "conversation": _messages(row, limit)}
-        for row in sorted(evenly(ranked, size), key=lambda row: prompts.index(str(row.get("prompt"))))
+        | {"reward_parts": _parts(row), "conversation": _messages(row, limit // min(len(branches), MAX_BRANCHES))}
+        | {"branch": (number, len(branches))}
+        for branches in chosen
+        for number, row in enumerate(branches[:MAX_BRANCHES], 1)
     ]
-    return ShownGroup(samples, len(rows), fmean(rewards) if rewards else None)
+    return ShownGroup(samples, len(chosen), len(attempts), fmean(rewards) if rewards else None)
 
 
 def _parts(row: JsonObject) -> list[tuple[str, Any]]:

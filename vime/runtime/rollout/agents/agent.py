@@ -1,6 +1,7 @@
 """`rollout.agent`: runs an unmodified agent for each episode, with a timeout and `on_error`."""
 
 import asyncio
+import re
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,7 +10,6 @@ from vime.runtime.rewards.combined import Fallback
 from vime.runtime.rollout.agents.conversation import Conversation
 from vime.runtime.rollout.agents.endpoint import Caller, ChatServer
 from vime.runtime.rollout.agents.programs import Call, Outcome, environment_of, program_of, quoting_errors
-from vime.runtime.rollout.agents.request import ContextFull
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.workers.pool import Worker, WorkerPool
 from vime.spec.models import Job
@@ -17,6 +17,8 @@ from vime.spec.models.rewards import FROM_AGENT
 from vime.spec.planning.layout import samples_per_step
 
 _LEAST_WAIT_SECONDS = 0.05
+# How clients report the endpoint's error for a full context.
+_FULL_CONTEXT = re.compile(r"maximum context length|context_length_exceeded|\b400\b.{1,16}Bad Request")
 
 
 class AgentRunner:
@@ -26,14 +28,17 @@ class AgentRunner:
         program.check()
         self.name, self.server = program.name, ChatServer(job.name)
         self._pool = WorkerPool(self.name, program.load, self.settings.processes, __name__, environment_of(job))
+        # Training's episodes wait here, so that an evaluation's go ahead of them to the workers.
+        self._training_slots = asyncio.Semaphore(self.settings.processes)
         on_error = self.settings.on_error
         self._fallback = None if on_error == "fail" else Fallback(self.name, on_error, samples_per_step(job))
 
     async def run(self, conversation: Conversation) -> Score | None:
         """Returns the agent's own reward, if it gives one."""
-        async with self._pool.worker() as worker, self.server.open(conversation) as caller:
+        queue = nullcontext() if conversation.session.task.is_evaluation else self._training_slots
+        async with queue, self._pool.worker() as worker, self.server.open(conversation) as caller:
             try:
-                outcome = await self._call(worker, caller)
+                score = await self._call(worker, caller)
             except JobError as error:
                 worker.is_reusable = False  # so that what it has started ends too
                 if not caller.failure.done():
@@ -42,14 +47,13 @@ class AgentRunner:
                 raise caller.failure.result()
         if self._fallback:
             self._fallback.note_success()
-        vars(conversation.sample).update(outcome.changes)
-        return outcome.score
+        return score
 
     async def close(self) -> None:
         await self._pool.close()
         await self.server.close()
 
-    async def _call(self, worker: Worker, caller: Caller) -> Outcome:
+    async def _call(self, worker: Worker, caller: Caller) -> Score | None:
         conversation, timeout = caller.conversation, self.settings.timeout
         origin = conversation.session.prompt.origin
         with quoting_errors() if self.settings.command else nullcontext() as errors:
@@ -65,20 +69,29 @@ class AgentRunner:
                 await asyncio.wait([running])
                 worker.is_reusable &= not self.settings.command
             outcome: Outcome = running.result()
+            vars(conversation.sample).update(outcome.changes)
+            if outcome.failure:
+                raise outcome.failure.logged(self.name)
             if not conversation.tree.turns:
                 given = "OPENAI_BASE_URL and OPENAI_API_KEY" if self.settings.command else "endpoint.base_url"
                 fix = "" if conversation.refusal else f"; make it call {given}"
                 raise JobError(f"{self.name} ended on {origin} without a reply from the model{fix}")
-        return outcome
+        return outcome.score
 
     def _score_failure(self, conversation: Conversation, error: JobError) -> Score | None:
-        refusal = conversation.refusal
-        if refusal and str(refusal) not in str(error):
-            error = JobError(f"{error}\nIts last call was refused: {refusal}")
+        is_too_long = conversation.has_met_full_context and _is_full_context(error)
+        conversation.is_truncated |= is_too_long
+        if (refusal := conversation.refusal) and str(refusal) not in str(error):
+            error = JobError(f"{error}\nOne of its calls was refused: {refusal}")
         if self._fallback:
             return self._fallback.score(error)
         # Few agents catch this error, and a long conversation is no reason to end the job.
-        has_reward = conversation.session.prompt.reward != FROM_AGENT
-        if isinstance(refusal, ContextFull) and conversation.tree.turns and has_reward:
+        if is_too_long and conversation.tree.turns and conversation.session.prompt.reward != FROM_AGENT:
             return None
         raise JobError(f"{error}\nTo score such episodes and go on, set rollout.agent.on_error") from None
+
+
+def _is_full_context(error: JobError) -> bool:
+    """Whether the agent died of that error, and not of a later one. A command's is in its quoted stderr."""
+    first_line, last_exception = str(error).partition("\n")[0], str(error).rpartition("Traceback (most recent")[2]
+    return "was killed" not in first_line and bool(_FULL_CONTEXT.search(last_exception))

@@ -14,8 +14,8 @@ from vime.runtime.rollout.hook_args import HookArgs
 from vime.runtime.rollout.sampling import SamplingParams
 from vime.runtime.rollout.session import Session
 from vime.runtime.sample import Episode, Sample
+from vime.spec.models.training import MAX_CALLS
 
-MAX_CALLS = 1000  # ends an agent that loops, whose timeout would hardly run
 _LONG_TEXT = 50_000  # characters, which take about 30 ms to tokenize
 
 
@@ -24,7 +24,8 @@ class Conversation:
         self.session, self.template, self.sample = session, template, sample
         self.tree, self.counts = TurnTree(), Counter[str](tool_calls=0, tool_errors=0)
         self.is_truncated = False  # a limit has cut the last call short, or refused it
-        self.refusal: ApiError | None = None  # of the last call
+        self.has_met_full_context = False
+        self.refusal: ApiError | None = None  # the latest
         self._num_calls = 0
 
     async def context_of(self, request: ChatRequest) -> Context:
@@ -34,14 +35,17 @@ class Conversation:
         if request.tools and not self.template.parser:
             raise ApiError(f"The request has tools, but {NO_TOOLS}", "unsupported_parameter", "tools")
         parent, num_known = self.tree.continued_by(request)
-        text = self.template.continuation(request, num_known) if parent else self.template.opening(request)
+        text, cause = self.template.continuation(request, num_known) if parent else None, None
+        if parent and text is None:
+            parent, num_known, cause = None, 0, "the chat template writes the earlier messages anew"
+        text = text if parent and text is not None else self.template.opening(request)
         tokens = await self._encode(text)
         if parent:
             tokens = self._without_second_stop(parent, tokens)
         is_thinking = text.rstrip().endswith("<think>")
-        context = Context(parent, settings_of(request), request.messages[num_known:], tokens, is_thinking)
+        context = Context(parent, settings_of(request), request.messages[num_known:], tokens, is_thinking, cause)
         if (length := len(context.all_tokens)) >= self.session.max_tokens:
-            self.is_truncated = True
+            self.is_truncated = self.has_met_full_context = True
             raise ContextFull(self.session.max_tokens, length)
         self._num_calls += request.n
         return context
@@ -52,14 +56,13 @@ class Conversation:
         limit = min(filter(None, [given["max_new_tokens"], request.max_tokens, request.max_completion_tokens]))
         params = SamplingParams.of(given, {"max_new_tokens": limit, "stop": [*given.get("stop", ()), *request.stop]})
         drawn = await asyncio.gather(*(self.draw(request, context, params) for _ in range(request.n)))
-        turns = []
+        turns, names = [], {tool["function"]["name"] for tool in request.tools}
         for completion, text in drawn:
-            # The API leaves a stop text out of the reply. Its tokens were sampled, so they stay.
-            end = min((at for stop in request.stop if (at := text.find(stop)) >= 0), default=len(text))
-            reply = self.template.read(text[:end], request, context.is_thinking, len(self.tree.turns) + 1)
+            reply = self.template.read(text, request, context.is_thinking, len(self.tree.turns) + 1)
             turns.append(self.tree.add(context, completion, text, reply))
-            self.counts.update(tool_calls=len(reply.calls), tool_errors=sum(bool(c.problem) for c in reply.calls))
-            self.is_truncated = completion.is_truncated
+            self.counts.update(tool_calls=len(reply.calls), tool_errors=sum(c.name not in names for c in reply.calls))
+            is_as_asked = len(completion.tokens) == limit < given["max_new_tokens"]
+            self.is_truncated = completion.is_truncated and not is_as_asked
         return turns
 
     async def draw(self, request: ChatRequest, context: Context, params: SamplingParams) -> tuple[Completion, str]:
@@ -68,15 +71,21 @@ class Conversation:
 
     async def scored(self, args: HookArgs, score: Score | None) -> Episode:
         """A sample for each branch, all with one reward: `score`, or else the job's for the last reply."""
-        turns, branches = self.tree.turns, list(self.tree.branches())
+        turns, branches, origin = self.tree.turns, list(self.tree.branches()), self.session.prompt.origin
+        if not score and self.sample.reward is not None:
+            score = Score.of("sample.reward", origin, self.sample.reward)
         samples = list(map(self._sample_of, branches)) or [self.sample]
-        longest = max((len(turn.completion.tokens) for turn in turns), default=0)
+        counts = {
+            "turns": len(turns),
+            "branches": len(branches),
+            "last_branch": max(range(len(branches)), key=lambda at: branches[at][-1].number, default=0),
+            "longest_reply": max((len(turn.completion.tokens) for turn in turns), default=0),
+        }
         status = Sample.Status.FAILED if score and score.error else Sample.Status.COMPLETED
         for sample in samples:
-            sample.response = turns[-1].text if turns else ""
+            sample.response, sample.counts = turns[-1].text if turns else "", {**counts, **self.counts}
             sample.status = Sample.Status.TRUNCATED if self.is_truncated else status
-            sample.counts = {**self.counts, "turns": len(turns), "branches": len(branches), "longest_reply": longest}
-        last = samples[max(range(len(branches)), key=lambda at: branches[at][-1].number, default=0)]
+        last = samples[counts["last_branch"]]
         reward = score.explain(last) if score else await self.session.score(args, last)
         for sample in samples:
             sample.reward, sample.reward_parts, sample.reward_error = reward, last.reward_parts, last.reward_error

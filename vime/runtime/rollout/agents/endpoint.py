@@ -134,7 +134,7 @@ class ChatServer:
     async def _chat(self, http: web.Request, caller: Caller) -> web.StreamResponse:
         conversation, request = caller.conversation, ChatRequest.parse(await _body(http))
         self._warn_of_unapplied(request, conversation.session.sampling_params)
-        context, conversation.refusal = await conversation.context_of(request), None
+        context = await conversation.context_of(request)
         response = web.StreamResponse()
         response.content_type = "text/event-stream" if request.stream else "application/json"
         with caller.waiting():

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from vime.runtime.system.errors import JobError, located
 from vime.runtime.system.hooks import Hook
 from vime.runtime.system.nested import to_json_text
 from vime.runtime.system.processes import describe_exit, log_tail
+from vime.runtime.system.workers.server import Failure
 from vime.spec.models import Job
 from vime.spec.planning.environment import RUN_TIME_VARIABLES
 
@@ -31,7 +33,8 @@ _INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|TMPDIR|TZ|LANG|LC_\w+|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX"
     r"|PYTHON(PATH|HOME|USERBASE|UNBUFFERED)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE"
 )
-_REWARD_LINE = re.compile(rb"""\s*\{.*["']reward["']\s*:""")
+_REWARD_LINE = re.compile(rb"""\s*\{.*["']reward["']\s*:""", re.DOTALL)
+_SET_BY_FUNCTIONS = ("metadata", "remove_sample", "reward")
 
 
 class Call(NamedTuple):
@@ -43,6 +46,7 @@ class Call(NamedTuple):
 class Outcome(NamedTuple):
     score: Score | None
     changes: dict[str, Any]  # those fields of the sample that a function may set
+    failure: Failure | None = None
 
 
 @dataclass(frozen=True)
@@ -59,14 +63,24 @@ class FunctionAgent:
     def load(self) -> Callable[[str, Call], Outcome]:
         hook, loop = Hook.load("agent", self.path), asyncio.new_event_loop()
 
-        def run(origin: str, call: Call) -> Outcome:
+        def score_of(origin: str, call: Call) -> Score | None:
             asyncio.set_event_loop(loop)
             result = hook.call_plain(origin, call.sample, call.endpoint)  # outside the loop: it may run its own
             if inspect.isawaitable(pending := result):
                 result = loop.run_until_complete(replace(hook, function=wraps(hook.function)(lambda: pending))(origin))
-            result = call.sample.reward if result is None else result
-            changes = {name: getattr(call.sample, name) for name in ("metadata", "remove_sample")}
-            return Outcome(None if result is None else Score.of(self.name, origin, result), changes)
+            if leftovers := asyncio.all_tasks(loop):  # or they would run on in the next episode
+                for task in leftovers:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(leftovers))
+            return None if result is None else Score.of(self.name, origin, result)
+
+        def run(origin: str, call: Call) -> Outcome:
+            score = failure = None
+            try:
+                score = score_of(origin, call)
+            except JobError as error:
+                failure = Failure.of(error)
+            return Outcome(score, {name: getattr(call.sample, name) for name in _SET_BY_FUNCTIONS}, failure)
 
         return run
 
@@ -113,10 +127,8 @@ class CommandAgent:
             if code:
                 raise JobError(f"{self.name} failed on {origin}: it {describe_exit(code)}")
             printed.seek(0)
-            last_line = b""
-            for line in printed:
-                last_line = line.strip() or last_line
-        return Outcome(self._score(origin, last_line), {})
+            lines = deque((line.rstrip() for line in printed if line.strip()), maxlen=1000)
+        return Outcome(self._score(origin, _last_value(list(lines))), {})
 
     def _score(self, origin: str, line: bytes) -> Score | None:
         if not _REWARD_LINE.match(line):
@@ -126,6 +138,12 @@ class CommandAgent:
         except ValueError:
             raise JobError(f"{self.name} printed {line!r:.200} on {origin}, which is not valid JSON") from None
         return None if result.get("reward") is None else Score.of(self.name, origin, result)
+
+
+def _last_value(lines: list[bytes]) -> bytes:
+    """The last line, or all lines of an indented JSON object that ends there."""
+    starts = [at for at, line in enumerate(lines) if line == b"{"] if lines[-1:] == [b"}"] else []
+    return b"\n".join(lines[starts[-1] if starts else -1 :])
 
 
 def program_of(job: Job) -> FunctionAgent | CommandAgent:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from vime.runtime.data.chat import ChatFormat
@@ -31,6 +32,7 @@ class Reply:
     reasoning: str | None
     calls: list[ToolCall]  # malformed ones too, whose text stays in `content`
     call_ids: list[str]
+    stop: str = ""  # the request's stop text that ended it, which the API leaves out
 
     @property
     def message(self) -> dict[str, Any]:
@@ -44,14 +46,22 @@ class Reply:
         return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}
 
     def is_repeated_by(self, message: dict[str, Any]) -> bool:
-        """Clients trim the text, number the calls anew and drop the thinking. None of that is an edit."""
+        """Clients trim the text, restore the stop text, and drop or move the thinking. None of that is an edit."""
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+        reasoning, content = message.get("reasoning_content", "").strip(), message["content"]
+        if self.reasoning is not None and content.lstrip().startswith("<think>"):
+            reasoning, content = _split_thinking(content)
         return (
             message["role"] == "assistant"
-            and message["content"].strip() == self.content.strip()
+            and content.strip() in (self.content.strip(), (self.content + self.stop).strip())
             and calls == [(call.name, call.arguments) for call in self.calls if not call.problem]
-            and message.get("reasoning_content", "").strip() in ("", self.reasoning)
+            and reasoning in ("", self.reasoning)
         )
+
+
+def _split_thinking(text: str) -> tuple[str, str]:
+    thought, _, rest = text.partition("</think>")
+    return thought.strip().removeprefix("<think>").strip(), rest.lstrip()
 
 
 class Template:
@@ -64,30 +74,33 @@ class Template:
         """The whole prompt."""
         return self._render(request.messages, request.tools, request.chat_template_kwargs)
 
-    def continuation(self, request: ChatRequest, num_known: int) -> str:
+    def continuation(self, request: ChatRequest, num_known: int) -> str | None:
         """What the template writes after the text of the reply that ends the first `num_known` messages.
 
-        How it would write those does not matter, so it may drop their thinking or reformat their calls.
+        How it would write those does not matter, so it may drop their thinking or reformat their calls. None if it
+        would write a new message before that reply, as some templates do with every system message.
         """
-        *earlier, _ = known = request.messages[:num_known]
-        # Some templates refuse a reply with several calls.
+        earlier, new = request.messages[: num_known - 1], request.messages[num_known:]
         earlier = [{"role": "assistant", "content": "."} if each["role"] == "assistant" else each for each in earlier]
-        messages = [*earlier, {"role": "assistant", "content": _MARKER}, *request.messages[len(known) :]]
-        _, marker, after = self._render(messages, request.tools, request.chat_template_kwargs).partition(_MARKER)
-        if not marker:
-            raise ApiError("The chat template leaves out earlier replies; set model.chat_template", param="messages")
-        return after
+
+        def around_reply(later: Messages) -> tuple[str, str, str]:
+            messages = [*earlier, {"role": "assistant", "content": _MARKER}, *later]
+            return self._render(messages, request.tools, request.chat_template_kwargs).partition(_MARKER)
+
+        before, marker, after = around_reply(new)
+        others = [each for each in new if each["role"] not in ("system", "developer")]
+        return after if marker and (len(others) == len(new) or around_reply(others)[0] == before) else None
 
     def read(self, text: str, request: ChatRequest, is_thinking: bool, number: int) -> Reply:
         """`is_thinking` says that the prompt has opened <think>. `number` makes the calls' ids unique."""
-        reasoning, calls = None, list[ToolCall]()
+        end, stop = min(((text.find(each), each) for each in request.stop if each in text), default=(len(text), ""))
+        text, reasoning, calls = text[:end], None, list[ToolCall]()
         if self.has_thinking and (is_thinking or text.lstrip().startswith("<think>")):
-            thought, _, text = text.partition("</think>")
-            reasoning, text = thought.strip().removeprefix("<think>").strip(), text.lstrip()
+            reasoning, text = _split_thinking(text)
         if request.tools and request.tool_choice != "none" and self.parser:
             text, calls = self.parser(text, request.tools)
         ids = [f"call_{number}_{index}" for index in range(len(calls))]
-        return Reply(text.strip() if calls else text, reasoning, calls, ids)
+        return Reply(text.strip() if calls else text, reasoning, calls, ids, stop)
 
     @cached_property
     def parser(self) -> Parser | None:
@@ -114,8 +127,14 @@ class Template:
     def _render(self, messages: Messages, tools: Tools, arguments: dict[str, Any]) -> str:
         if not self._has_developer:  # OpenAI's newer name for system, which a template would drop
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        if any(len(each.get("tool_calls", ())) > 1 for each in messages) and self.parser is bare_json:
+            messages = list(chain.from_iterable(map(_with_one_call_each, messages)))  # Llama's refuses several
         fixed = {"tools": tools or None, "add_generation_prompt": True, "tokenize": False, "chat_template": None}
         try:
             return str(self.tokenizer.apply_chat_template(messages, **self.arguments | arguments | fixed))
         except Exception as error:  # a template is a program, and may raise anything
             raise ApiError(f"The chat template refuses these messages: {error}", param="messages") from None
+
+
+def _with_one_call_each(message: dict[str, Any]) -> Messages:
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]

@@ -2,13 +2,14 @@
 
 import asyncio
 import inspect
+import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
 
 from vime.runtime.data.dataset import Prompt
 from vime.runtime.data.rows import Row
@@ -18,7 +19,7 @@ from vime.runtime.rollout.agents.tool_calls import ToolCall
 from vime.runtime.sample import Sample
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.hooks import Hook
-from vime.runtime.system.nested import to_json_text
+from vime.runtime.system.nested import as_json
 from vime.spec.models import Job
 
 MAX_THREADS = 256
@@ -75,6 +76,14 @@ class _CallFailed(Exception):
     """Its text goes to the model."""
 
 
+class _Raised(Exception):
+    """Its cause is a tool's exception."""
+
+
+def _as_text(result: Any) -> str:
+    return json.dumps(to_jsonable_python(result, fallback=as_json), ensure_ascii=False)
+
+
 class ToolLoop:
     name = "the loop over rollout.tools"
 
@@ -109,7 +118,7 @@ class ToolLoop:
                     result = await self._result(call, tools, conversation)
                 except _CallFailed as error:
                     result = f"Error: {error}"
-                    conversation.counts["tool_errors"] += not call.problem  # a malformed one is counted already
+                    conversation.counts["tool_errors"] += call.name in tools  # the others are counted already
                 text = result.encode(errors="replace").decode()
                 messages.append({"role": "tool", "tool_call_id": call_id, "name": call.name, "content": text})
 
@@ -127,16 +136,24 @@ class ToolLoop:
         with conversation.session.inside(tool.hook.name, may_block=True):
             try:
                 result = await self._call(tool.hook.function, arguments)
-            except (Exception, SystemExit) as error:
-                self._note_exception(tool, conversation.session.prompt.origin, error)
-                raise _CallFailed(f"{type(error).__name__}: {error}") from None
-        return result if isinstance(result, str) else to_json_text(result)
+                return result if isinstance(result, str) else _as_text(result)
+            except (Exception, SystemExit) as raised:
+                cause = raised.__cause__ if isinstance(raised, _Raised) and raised.__cause__ else raised
+                self._note_exception(tool, conversation.session.prompt.origin, cause)
+                raise _CallFailed(f"{type(cause).__name__}: {cause}") from None
 
     async def _call(self, function: Any, arguments: dict[str, Any]) -> Any:
         """A plain function runs in a thread, so that it holds up no other episode."""
+
+        def call_plain() -> Any:
+            try:
+                return function(**arguments)
+            except StopIteration as error:  # a future cannot hold it, and would never be done
+                raise _Raised from error
+
         if inspect.iscoroutinefunction(function):
             return await function(**arguments)
-        result = await asyncio.get_running_loop().run_in_executor(self._threads, partial(function, **arguments))
+        result = await asyncio.get_running_loop().run_in_executor(self._threads, call_plain)
         return await result if inspect.isawaitable(result) else result
 
     def _note_exception(self, tool: Tool, origin: str, error: BaseException) -> None:

@@ -20,6 +20,7 @@ class Context:
     messages: Messages
     tokens: list[int]
     is_thinking: bool  # the prompt ends with <think>
+    cause: str | None = None  # why it has no parent, although its messages continue a turn
 
     @property
     def all_tokens(self) -> list[int]:
@@ -73,7 +74,7 @@ class TurnTree:
 
     def add(self, context: Context, completion: Completion, text: str, reply: Reply) -> Turn:
         siblings = context.parent.children if context.parent else self._roots
-        cause = _branch_cause(context, siblings) if siblings else None
+        cause = (context.cause or _branch_cause(context, siblings)) if siblings else None
         self.turns.append(turn := Turn(len(self.turns) + 1, context, completion, text, reply, cause))
         siblings.append(turn)
         return turn

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import pickle
 import socket
 import subprocess
@@ -15,8 +14,6 @@ from . import server
 from .server import HEADER, PAUSE_CLOCK, READY, RESUME_CLOCK, Died, Failure, Start, framed
 
 _SERVER = f"from {server.__name__} import main; main()"
-
-log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -41,16 +38,19 @@ class Worker:
             raise JobError(f"{self.name} failed on {origin}: its process {reply.how}")
         self.is_reusable = True
         if isinstance(reply, Failure):
-            log.debug(f"{self.name} raised\n{reply.traceback}")
-            raise JobError(reply.message)
+            raise reply.logged(self.name)
         return reply
 
     async def receive(self) -> Any:
         try:
             (size,) = HEADER.unpack(await self.reader.readexactly(HEADER.size))
-            return pickle.loads(await self.reader.readexactly(size))
+            data = await self.reader.readexactly(size)
         except (EOFError, ConnectionError):
             return Died("was killed")
+        try:
+            return pickle.loads(data)
+        except Exception as error:  # pickle raises errors of many kinds
+            return Failure(f"{self.name} left a value on its sample that cannot be read back: {error}")
 
     async def _reply_within(self, seconds: float | None) -> Any:
         """Raises TimeoutError. The time between a worker's pause and resume does not count."""

@@ -38,6 +38,15 @@ class Failure(NamedTuple):
     message: str
     traceback: str = ""
 
+    @classmethod
+    def of(cls, error: JobError) -> "Failure":
+        return cls(str(error), "".join(traceback.format_exception(error.__context__ or error)))
+
+    def logged(self, name: str) -> JobError:
+        """In the driver: writes the traceback to the job's log, and returns the error to raise."""
+        logging.getLogger(__name__).debug(f"{name} raised\n{self.traceback}")
+        return JobError(self.message)
+
 
 class Died(NamedTuple):
     how: str
@@ -126,7 +135,7 @@ def _reply(function: Callable[[str, Any], Any], origin: str, sample: Any) -> byt
     try:
         result = function(origin, sample)
     except JobError as error:
-        return framed(Failure(str(error), "".join(traceback.format_exception(error.__context__ or error))))
+        return framed(Failure.of(error))
     try:
         return framed(result)
     except Exception as error:  # pickle raises errors of many kinds
