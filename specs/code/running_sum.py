@@ -17,6 +17,6 @@ def run(sample: Any, endpoint: Any) -> dict[str, float]:
         return int(numbers[-1]) if numbers else None
 
     is_first_right = number_in_reply() == int(sample.label)
-    messages.append({"role": "user", "content": "What is that number plus 1?"})
-    is_second_right = number_in_reply() == int(sample.label) + 1
+    messages.append({"role": "user", "content": "Say only that number."})
+    is_second_right = number_in_reply() == int(sample.label)
     return {"reward": is_first_right and is_second_right, "first_turn": is_first_right}

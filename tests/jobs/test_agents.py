@@ -82,7 +82,8 @@ def test_tools_train_and_a_resume_repeats_the_run(chat_workspace, changes):
     job = chat_workspace(tools | changes)
     job.start().assert_succeeds()
     unbroken = job.metrics
-    assert all(line["logprob_gap"] < 1e-3 and line["tool_calls"] > 1 and line["branches"] == 1 for line in unbroken)
+    assert all(line["logprob_gap"] < 1e-3 and line["branches"] == 1 for line in unbroken)
+    assert all(line["tool_calls"] > 0 and line["turns"] > 1 and line["tool_errors"] == 0 for line in unbroken)
     job.start("--from-step", "1").assert_succeeds()
     assert_same_learning(job.metrics, unbroken)
 
