@@ -211,9 +211,9 @@ def test_a_failed_evaluation_loses_neither_the_checkpoint_before_it_nor_its_line
     wait_for(lambda: b"resuming from step 2" in script.process.stderr.readline(), "the resume")
     script.process.stderr.close()  # as when an ssh connection drops
     assert script.wait() == 0
-    metrics = job.metrics
-    assert [line["step"] for line in metrics if line.pop("eval/sums", None)] == [0, 2, 4, 6]
-    assert_same_learning(metrics[1:], unbroken.job.metrics)
+    assert [line["step"] for line in job.metrics if line.get("eval/sums")] == [0, 2, 4, 6]
+    trained = [{key: value for key, value in line.items() if not key.startswith("eval/")} for line in job.metrics]
+    assert_same_learning(trained[1:], unbroken.job.metrics)
 
 
 @pytest.mark.slow
@@ -223,7 +223,8 @@ def test_overlap_is_one_step_stale_and_resumes_as_it_would_have_gone_on(workspac
     first, *later = (line["logprob_gap"] for line in whole.metrics)
     assert first < 1e-5 < 0.01 < min(later)
     assert ["lookahead_seconds" in line for line in whole.metrics] == [True] * 5 + [False]
-    assert_same_learning(whole.metrics[:1], unbroken.job.metrics[:1])
+    uncorrected = {"correction_weight": 1, "correction_clip_fraction": 0}
+    assert_same_learning(whole.metrics[:1], [unbroken.job.metrics[0] | uncorrected])
 
     hold, script = stopped.hold_after(2), stopped.start()
     stopped.wait_for_step(2, script)
