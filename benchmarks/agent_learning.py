@@ -5,11 +5,11 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.figures import Figure
-from benchmarks.runs import run_vime
+from benchmarks.runs import ONE_CORE, run_vime
 
 
 def measure(folder: Path) -> Iterator[Figure]:
-    run = run_vime(folder, ["checkpoint=false"], measures_memory=False, spec="specs/agent.yaml")
+    run = run_vime(folder, ONE_CORE, measures_memory=False, spec="specs/agent.yaml")
     first, last = (fmean(step["reward"] for step in steps) for steps in (run.steps[:5], run.steps[-5:]))
     yield run.learning_figure("The agent's reward")
     yield Figure.at_least(
