@@ -156,7 +156,7 @@ def test_the_examples_with_tools_and_an_agent_rehearse(start, name, said):
     folder = SPECS[0].parent
     paths = f"data.path={folder}/data/addition.jsonl", f"python_path=[{folder}/code]"
     script = start(folder / f"{name}.yaml", *(f"--set={each}" for each in paths)).assert_succeeds()
-    assert said in " ".join(script.text.split()) and "doctor found" not in script.text
+    assert said in " ".join(script.text.split()) and "doctor found no problem" in script.text
 
 
 def test_an_upstream_job_is_refused_before_anything_is_made(capsys):
