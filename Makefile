@@ -3,13 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 LOCK ?= requirements/lock/cpu.txt
 PIP = $(VENV)/bin/python -m pip install --quiet
-SCRIPTS = .ci/run $(wildcard docker/*.sh tools/*.sh)
+SCRIPTS = .ci/run $(wildcard docker/*.sh tools/*.sh tests/support/*.sh)
+GENERATED_SCRIPTS = $(wildcard generated/*/*.sh generated/*/shared/*.sh generated/*/nodes/*/*.sh)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 # In the environment, the lock also reaches pip's isolated builds and the tests' own installs. pip splits it at spaces.
 export PIP_CONSTRAINT = file://$(subst $() ,%20,$(abspath $(LOCK)))
 export PIP_BUILD_CONSTRAINT = $(PIP_CONSTRAINT)
 
-.PHONY: demo env lock test test-quick test-slow test-image test-image-versions bench coverage check generate
+.PHONY: demo env lock test test-quick test-slow test-crds test-image test-image-versions bench coverage check generate
 
 demo: $(VENV)/.runtime ## Train specs/addition.yaml on this machine's CPU
 	vime compile specs/addition.yaml
@@ -27,8 +28,11 @@ test: test-quick ## Every check, and one test of each kind
 test-quick: check ## For everyday work: nothing that starts Ray, a server or several ranks
 	OMP_NUM_THREADS=1 pytest -m 'not heavy and not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-slow: env .venv-verl/.installed ## The further cases
+test-slow: env .venv-verl/.installed .venv-kubernetes/.installed ## The further cases; needs micromamba
 	pytest -m slow
+
+test-crds: env .venv-kubernetes/.installed ## Dry runs against the CRDs; needs VOLCANO=a clone and MINDCLUSTER=a clone
+	pytest tests/jobs/crd_check.py
 
 test-image: env ## Build the Ascend image on a stand-in base; needs micromamba, and MINDSPEED=a clone at its commit
 	pytest tests/containers/image_check.py
@@ -54,8 +58,8 @@ check: env
 	lint-imports
 	vime compile --check --all specs/*.yaml
 	hadolint docker/*.Dockerfile
-	shellcheck $(SCRIPTS) generated/*/nodes/*/*.sh
-	shfmt -d $(SCRIPTS) generated/*/nodes/*/*.sh
+	shellcheck $(SCRIPTS) $(GENERATED_SCRIPTS)
+	shfmt -d $(SCRIPTS) $(GENERATED_SCRIPTS)
 
 generate: $(VENV)/.runtime ## Rewrite the files that are made from the code
 	vime compile specs/*.yaml
@@ -85,4 +89,9 @@ $(VENV)/.production: $(VENV)/.runtime $(wildcard requirements/megatron*.txt requ
 	$(PYTHON) -m venv .venv-verl
 	.venv-verl/bin/python -m pip install --quiet --no-compile -r requirements/verl.txt
 	.venv-verl/bin/python -m pip install --quiet --no-compile --no-deps -r requirements/verl-no-deps.txt
+	touch $@
+
+.venv-kubernetes/.installed:
+	micromamba create --yes --quiet --prefix ./.venv-kubernetes --channel conda-forge \
+		kubernetes-server=1.34.3 kubernetes-client=1.34 etcd
 	touch $@

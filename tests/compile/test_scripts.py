@@ -92,7 +92,8 @@ def test_without_a_container_rehearse_sh_loads_cann_and_needs_no_slurm_job(tmp_p
 
 
 def test_an_upstream_job_has_no_rehearsal():
-    assert not any("rehearse" in name + text for name, text in render(make_job({"runtime": "upstream"}, DENSE)).items())
+    files = render(make_job({"runtime": "upstream"}, DENSE))
+    assert not any("rehearse" in name + text for name, text in files.items() if not name.endswith(".py"))
 
 
 def test_tritons_script_is_read_where_cann_has_one(tmp_path):
@@ -120,6 +121,13 @@ def test_the_allocator_and_the_task_queue_suit_the_job(tmp_path, changes, is_exp
     assert (env["TASK_QUEUE_ENABLE"], engines_env["TASK_QUEUE_ENABLE"]) == (trainers_queue, engines_queue)
     assert engines_env["PYTORCH_NPU_ALLOC_CONF"] == f"expandable_segments:{is_expandable}"
     assert list(variable_value.check(job.model_copy(update={"env": engines_env}))) == []
+
+
+def test_an_engine_takes_its_share_of_the_devices_that_a_platform_has_given(monkeypatch):
+    monkeypatch.setenv("VIME_GIVEN_DEVICES", "2,3,5,6")
+    cluster = {"hardware": "a2", "platform": {"nodes": 1}, "devices_per_node": 4}
+    job = make_job({"cluster": cluster, "output_root": "/runs", "rollout.devices": 2, "rollout.devices_per_engine": 2})
+    assert vllm_launch(job, Layout.of(job).engines[0]).env["ASCEND_RT_VISIBLE_DEVICES"] == "5,6"
 
 
 def test_the_specs_env_wins_over_cann_and_over_vime(tmp_path):
@@ -159,8 +167,10 @@ def test_job_json_reads_back_as_the_job(tmp_path):
             "cluster": {"hardware": "a2", "slurm": {"nodes": 2, "options": {"comment": "a b"}}},
             "output_root": "/r",
         },
+        ASCEND | {"cluster.nodes": [{"name": name, "address": f"{name}.example"} for name in "abcde"]},
+        {"cluster": {"hardware": "a2", "platform": {"nodes": 2}}, "output_root": "/r"},
     ],
-    ids=["cpu", "two nodes", "bare metal", "awkward text", "slurm"],
+    ids=["cpu", "two nodes", "bare metal", "awkward text", "slurm", "host names", "platform"],
 )
 def test_scripts_are_clean_under_shellcheck_and_shfmt(tmp_path, changes):
     files = render(make_job(changes))
@@ -202,7 +212,9 @@ def test_lint_refuses_every_name_that_a_script_would_overwrite(runtime):
         return {found.key for found in findings_for(changes | more) if found.rule == "reserved-variable"}
 
     # The other two are assigned once the job has started.
-    secrets = sorted(assigned("docker.sh", "rehearse.sh", "launch.sh", "train.sh", ".sbatch") - {"client", "step"})
+    secrets = sorted(
+        assigned("container.sh", "docker.sh", "rehearse.sh", "launch.sh", "train.sh", ".sbatch") - {"client", "step"}
+    )
     assert {"image", "running", "device", "task"} < set(secrets)
     assert refused({"secrets": secrets}) == {f"secrets.{index}" for index in range(len(secrets))}
     env = assigned("launch.sh", "train.sh")
@@ -215,7 +227,7 @@ def test_a_name_is_free_where_no_script_of_the_job_uses_it():
 
 def test_a_secret_wins_over_vimes_own_value():
     files = render(make_job(ASCEND | {"secrets": ["HCCL_CONNECT_TIMEOUT"]}))
-    assert "HCCL_CONNECT_TIMEOUT" not in files["nodes/a/launch.sh"] + files["runtime-env.json"]
+    assert "HCCL_CONNECT_TIMEOUT" not in files["shared/launch.sh"] + files["runtime-env.json"]
 
 
 def test_the_readme_says_where_to_start_a_job_with_relative_paths():
@@ -235,4 +247,4 @@ def test_python_path_is_mounted_on_the_nodes_that_import_a_function(key, nodes):
     changes = {"cluster.nodes": [{"name": name, "address": f"192.0.2.{at}"} for at, name in enumerate("abc", 1)]}
     changes |= {"container": True, "output_root": "/runs", "train.devices": 4, "python_path": ["/parts"]}
     files = render(make_job(changes | {f"algorithm.{key}.function": "my.part"}))
-    assert [name for name in "abc" if " ro /parts\n" in files[f"nodes/{name}/docker.sh"]] == list(nodes)
+    assert f"\n[[ $VIME_NODE != @({'|'.join(nodes)}) ]] || add_mount ro /parts\n" in files["shared/docker.sh"]

@@ -52,8 +52,7 @@ def test_a_reference_job_keeps_its_hardware_and_features(tmp_path, path):
     assert set(small.cluster.nodes[0].devices) <= set(real.cluster.nodes[0].devices)
     config = json.loads(Path(small.model.path, "config.json").read_text())
     assert (config["head_dim"], config["dtype"]) == (128, "bfloat16")
-    [script] = tmp_path.glob("start/nodes/*/launch.sh")
-    assert "/opt/cann/ascend-toolkit" in script.read_text()
+    assert "/opt/cann/ascend-toolkit" in (tmp_path / "start/shared/launch.sh").read_text()
 
 
 @pytest.mark.parametrize("path", SPECS, ids=lambda path: path.stem)

@@ -183,7 +183,7 @@ def test_the_hint_leads_to_a_job_whose_container_gets_the_secret(changes, advice
     (found,) = findings_for(changes)
     assert advice in found.hint
     assert main(["compile", str(write_spec(tmp_path / "job.yaml", mended, DENSE)), "-o", str(tmp_path)]) == 0
-    (script,) = tmp_path.glob("*/nodes/local/docker.sh")
+    (script,) = tmp_path.glob("*/shared/container.sh")
     assert f"for name in {mended['secrets'][0]} " in script.read_text()
 
 

@@ -84,7 +84,7 @@ def test_set_changes_a_rewards_setting_and_replaces_its_scorer(tmp_path):
 
 
 def test_a_container_mounts_the_folder_of_a_pattern():
-    [script] = [text for name, text in render(make_job(MIXED, DENSE)).items() if name.endswith("docker.sh")]
+    script = render(make_job(MIXED, DENSE))["shared/docker.sh"]
     assert "/data/math\n" in script and "/data/code\n" in script and "*.parquet" not in script
 
 

@@ -38,6 +38,8 @@ CHOICES = {
     "model.weights": ["/m/start_torch_dist"],
     "model.reference": ["/m/reference"],
     "data.path": [f"{ODD}.jsonl", "/data/a.parquet@[0:100]"],
+    "model.root": ["/site/models"],
+    "data.root": ["/site/data"],
     "data.prompt_key": ["input", "010", "-q"],
     "data.label_key": ["the answer"],
     "data.chat_template": [False, {"enable_thinking": False}],
@@ -215,6 +217,7 @@ REFUSED = [
     (DENSE, {"data.path": "/a.csv"}, "upstream-data data.path"),
     (DENSE, {"rollout.tools": ["a.b"], "rollout.max_turns": 2, **ROOMY}, "upstream-setting rollout.tools"),
     (DENSE, {"rollout.agent": {"function": "a.b"}, **ROOMY}, "upstream-setting rollout.agent"),
+    (DENSE, {"cluster.platform.nodes": 1}, "upstream-setting cluster.platform"),
     (DENSE, {"save_rollouts": True}, "upstream-setting save_rollouts"),
     (DENSE, {"checkpoint.best": "reward"}, "upstream-setting checkpoint.best"),
     (DENSE, {"train.steps": 0, "eval.data.a": "/a.jsonl"}, "upstream-setting train.steps"),
@@ -345,8 +348,9 @@ def test_the_folder_needs_no_vime_and_is_clean(tmp_path):
     scripts = sorted(tmp_path.rglob("*.sh"))
     for tool in (["shellcheck"], ["shfmt", "-d"]):
         subprocess.run([Path(sysconfig.get_path("scripts"), tool[0]), *tool[1:], *scripts], check=True)
-    for name in (name for name in files if name.endswith("docker.sh")):  # Ray may put the reader anywhere
-        assert " ro /hooks\n" in files[name] and ".jsonl'\n" in files[name] and "docker pull" in files[name]
+    script = files["shared/docker.sh"]  # on every node, since Ray may put the reader anywhere
+    assert "\nadd_mount ro /hooks\n" in script and re.search(r"\nadd_mount ro .*\.jsonl'\n", script)
+    assert "docker pull" in files["shared/container.sh"]
     python = Path(sysconfig.get_path("scripts"), "python")
     command = [python, "-S", tmp_path / "job/supervise.py", "interface", "127.0.0.1"]
     assert subprocess.run(command, env={}, cwd="/", check=True, capture_output=True).stdout == b"lo\n"

@@ -3,11 +3,13 @@
 import argparse
 from pathlib import Path
 
+from vime.cli.changes import describe_changes
 from vime.cli.common import add_overrides
 from vime.cli.findings import checked_specs
 from vime.compile.folder import Folder
 from vime.compile.render import render
 from vime.spec import InputError
+from vime.spec.models import Job
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--all goes with --check", exit_code=2)
     jobs = [spec.job for spec in checked_specs(args.specs, args.overrides)]
     try:
-        folders = [Folder(args.output / job.name, render(job)) for job in jobs]
+        folders = {Folder(args.output / job.name, render(job)): job for job in jobs}
         if args.check:
             _check(folders, args.output if args.all else None)
         else:
@@ -42,10 +44,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check(folders: list[Folder], parent: Path | None) -> None:
+def _check(folders: dict[Folder, Job], parent: Path | None) -> None:
     problems = []
-    for folder in folders:
+    for folder, job in folders.items():
         if drift := folder.drift():
+            _print_changes(folder, job)
             print(drift if folder.path.exists() else "", end="")
             problems.append(f"{folder.path} is {'stale' if folder.path.exists() else 'missing'}; run `vime compile`")
     made = {folder.path for folder in folders}
@@ -57,16 +60,22 @@ def _check(folders: list[Folder], parent: Path | None) -> None:
     print(f"{len(folders)} compiled {'job is' if len(folders) == 1 else 'jobs are'} up to date")
 
 
-def _write(folders: list[Folder], force: bool) -> None:
+def _write(folders: dict[Folder, Job], force: bool) -> None:
     if not force and (edited := [path for folder in folders for path in folder.hand_edits()]):
         listed = "".join(f"\n  {path}" for path in edited)
         raise InputError(
             f"nothing was written, since these files were edited or added by hand:{listed}\n"
             "move the change into the spec, then overwrite them with --force"
         )
-    for folder in folders:
+    for folder, job in folders.items():
         if folder.is_stale:
+            _print_changes(folder, job)
             folder.write()
             print(f"wrote {folder.path}; {folder.path / 'README.md'} says how to start it")
         else:
             print(f"unchanged {folder.path}")
+
+
+def _print_changes(folder: Folder, job: Job) -> None:
+    if folder.present and (lines := describe_changes(folder.path, job)):
+        print(f"{job.name} changes:", *lines, sep="\n  ")

@@ -38,7 +38,7 @@ def _choose_node(layout: Layout, name: str | None) -> NodeLayout:
         if name not in layout.nodes_by_name:
             raise InputError(f"the job has no node {name}, only {names}", exit_code=2)
         return layout.nodes_by_name[name]
-    if len(layout.nodes) == 1 or layout.head.address is None:  # Slurm may make any host the head
+    if len(layout.nodes) == 1 or layout.head.address is None:  # a scheduler may make any host the head
         return layout.head
     if node := next((node for node in layout.nodes if has_address(node.address)), None):
         return node

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:  # noqa: RET503 (exec does not return)
     [spec] = checked_specs([args.spec], args.overrides)
     job, output, nodes = spec.job, Output.of(spec.job), nodes_of(spec.job)
-    if len(nodes) > 1 or job.cluster.slurm:
+    if len(nodes) > 1 or job.cluster.scheduler:
         raise InputError("`vime run` starts a job on this machine alone; use `vime compile` and the job's README")
     # Inside a container, paths may mean something else. Upstream's supervisor makes its own checks.
     is_checked_here = not job.container and job.runtime == "bundled"

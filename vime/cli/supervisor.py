@@ -1,4 +1,4 @@
-"""`vime supervisor`, which launch.sh and stop.sh run."""
+"""`vime supervisor`, which the generated scripts run."""
 
 import argparse
 

@@ -83,7 +83,8 @@ class Folder:
                 undo.pop_all()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, signals)
-            for folder in {(target / name).parent for name in [*self.present, *self.wanted]} - {target}:
+            folders = {folder for name in [*self.present, *self.wanted] for folder in Path(name).parents[:-1]}
+            for folder in sorted((target / folder for folder in folders), reverse=True):
                 with suppress(OSError):
                     folder.rmdir()  # if it is empty, as a removed node's is
 

@@ -4,8 +4,10 @@ import posixpath
 from collections import defaultdict
 from typing import Any
 
-from vime.compile.nodes import node_files
+from vime.compile.kubernetes import head_pod, kubernetes_files
+from vime.compile.nodes import launch_files, node_files
 from vime.compile.slurm import slurm_files, srun_on_one_node
+from vime.compile.ssh import ssh_files
 from vime.compile.templating import fill
 from vime.compile.upstream import upstream_files
 from vime.spec.job_file import JobFile
@@ -19,7 +21,11 @@ def render(job: Job) -> dict[str, str]:
     files = {"README.md": fill("README.md", compiled, **_readme_context(compiled)), "job.json": compiled.to_json()}
     files |= slurm_files(compiled) if job.cluster.slurm else {}
     files |= upstream_files(compiled) if job.runtime == "upstream" else {}
-    return files | node_files(compiled)
+    files |= launch_files(compiled)
+    if not job.cluster.is_on_platform:
+        return files | node_files(compiled) | (ssh_files(compiled) if len(job.cluster.nodes or ()) > 1 else {})
+    files["start.sh"] = fill("start.sh", compiled)
+    return files | (kubernetes_files(compiled, files) if job.cluster.kubernetes else {})
 
 
 def _readme_context(compiled: JobFile) -> dict[str, Any]:
@@ -50,6 +56,7 @@ def _readme_context(compiled: JobFile) -> dict[str, Any]:
             (node, _span(training[node.name]) or "-", ", ".join(generating[node.name]) or "-") for node in layout.nodes
         ],
         "port_rows": port_rows,
+        "kubernetes_head": head_pod(compiled.job) if compiled.job.cluster.kubernetes else None,
         "srun": srun_on_one_node(compiled) if compiled.job.cluster.slurm else None,
         "relative_paths": dict.fromkeys(path for _, path in node_paths(compiled.job) if not posixpath.isabs(path)),
     }

@@ -22,6 +22,7 @@ def fill(template: str, compiled: JobFile, **values: Any) -> str:
     job, layout = compiled.job, compiled.layout
     common = {"job": job, "layout": layout, "ports": layout.ports, "version": __version__}
     common |= {"entry_script": "docker.sh" if job.container else "launch.sh", "is_upstream": job.runtime == "upstream"}
+    common["supervisor"] = 'python3 "$job_dir/supervise.py"' if job.runtime == "upstream" else "vime supervisor"
     return _templates().get_template(f"{template}.j2").render(common | values)
 
 

@@ -15,7 +15,7 @@ from vime.rehearsal.launch import Launch
 from vime.rehearsal.on_device.fast_paths import FUSED_KERNELS, Check, Outcome, Timing
 from vime.runtime.devices import device_of
 from vime.runtime.devices.fused_kernel import FusedKernel
-from vime.runtime.system.environment import JOB_FILE
+from vime.runtime.system.environment import JOB_FILE, visible_id
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.system.processes import describe_exit, exit_at_once, log_tail
@@ -62,7 +62,8 @@ def try_kernels(job: Job, shape: Architecture, small: Launch) -> Iterator[tuple[
     _Progress(job=job, shape=shape).write(path)
     compiled, num_reported = JobFile.of(small.job), 0
     shared = environment.shared_variables(small.job, compiled.layout.ports)
-    env = {each.name: each.value for each in [*shared, *environment.node_variables(small.job, compiled.layout.head)]}
+    node = compiled.layout.head.model_copy(update={"devices": tuple(map(visible_id, compiled.layout.head.devices))})
+    env = {each.name: each.value for each in [*shared, *environment.node_variables(small.job, node)]}
     while True:
         try:
             code = small.run_module([__name__, str(small.folder / JOB_FILE), str(path)], log, env)

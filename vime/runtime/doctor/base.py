@@ -7,9 +7,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from vime.runtime.system.environment import NODE_ADDRESS_VARIABLE, SCRATCH_VARIABLE
+from vime.runtime.system.network import resolve
 from vime.spec.findings import Severity
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
+from vime.spec.models.cluster import is_host_name
 from vime.spec.planning.environment import CONTAINER_JOB_FOLDER
 from vime.spec.planning.layout import NodeLayout
 
@@ -64,7 +66,11 @@ class Site:
 
     @property
     def address(self) -> str | None:
-        return self.node.address or os.environ.get(NODE_ADDRESS_VARIABLE)
+        """Its IPv4 address, if that is known here. A launch has resolved a host name already."""
+        host = self.node.address
+        if host and not (self.is_launching and is_host_name(host)):
+            return resolve(host)
+        return os.environ.get(NODE_ADDRESS_VARIABLE)
 
     @cached_property
     def training_devices(self) -> set[int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from vime.runtime.doctor.base import Problems, Site, error, listed, warning
 from vime.runtime.doctor.npu_smi import UNKNOWN_FORMAT, Chip, read_chips, read_driver_version, run_npu_smi
 from vime.runtime.doctor.software import release
+from vime.runtime.system.environment import visible_id
 from vime.spec.backends.engine_args import graph_mode
 from vime.spec.models.hardware import HARDWARE
 
@@ -27,7 +28,7 @@ def check_devices(site: Site) -> Problems:
     chips = read_chips(text)
     num_present = len(chips) or len(list(DEVICE_FOLDER.glob("davinci[0-9]*")))
     key = "cluster.devices" if site.node.devices == site.job.cluster.devices else "this node's `devices`"
-    if absent := [device for device in site.node.devices if device >= num_present]:
+    if absent := [device for device in map(visible_id, site.node.devices) if device >= num_present]:
         yield error(
             f"this node shows {num_present} NPUs, so it has no device {listed(absent)}"
             + (f" ({failure})" if failure else ""),
@@ -36,7 +37,7 @@ def check_devices(site: Site) -> Problems:
     elif not chips:
         cause = failure or UNKNOWN_FORMAT
         yield warning(f"the devices' health and use are not checked: {cause}", "look at `npu-smi info`")
-    used = sorted(site.training_devices | site.engine_devices)
+    used = sorted(map(visible_id, site.training_devices | site.engine_devices))
     ours = {device: chips[device] for device in used if device < len(chips)}
     yield from _check_kind(site, list(ours.values()))
     has_spare = len(chips) > len(ours)

@@ -9,7 +9,7 @@ from urllib.request import getproxies_environment, proxy_bypass
 from vime.runtime.doctor.base import Problems, Site, error, listed, warning
 from vime.runtime.supervisor.config import NodeConfig
 from vime.runtime.system.environment import JOB_FILE
-from vime.runtime.system.network import interfaces_by_address, is_port_free
+from vime.runtime.system.network import interfaces_by_address, is_port_free, resolve
 from vime.spec.models.cluster import PORTS_PER_JOB
 from vime.spec.planning.layout import PINNABLE_PORTS, PortLayout
 
@@ -18,11 +18,16 @@ _BASE_KEY = "cluster.ports.base"
 
 
 def has_address(address: str | None) -> bool:
-    return address is not None and address in interfaces_by_address()
+    """A host's own name may resolve to any loopback address."""
+    if not (address and (number := resolve(address))):
+        return False
+    return number in interfaces_by_address() or (number != address and number.startswith("127."))
 
 
 def check_address(site: Site) -> Problems:
     address, interface, owners = site.address, site.node.interface, interfaces_by_address()
+    if site.node.address and not address:
+        yield error(f"this host cannot resolve the name {site.node.address}", "correct cluster.nodes")
     if address and not _can_listen_on(address):
         yield error(
             f"this host does not have the address {address}, only {', '.join(owners)}",
@@ -73,7 +78,7 @@ def _port_key(site: Site, name: str) -> str:
 def check_proxies(site: Site) -> Problems:
     """Finds private hosts that would be called through a proxy. The supervisor exempts only the listed nodes."""
     proxies = getproxies_environment()
-    exempt = {node.address for node in site.compiled.layout.nodes}
+    exempt = {site.node.address and site.address, *(node.address for node in site.compiled.layout.nodes)}
     targets = {f"http://{site.address}": "this node"} if site.address and not site.is_head else {}
     for reward in site.job.custom_rewards.values() if site.is_head else ():
         if reward.url:

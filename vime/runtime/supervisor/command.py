@@ -10,7 +10,7 @@ from ..system.errors import JobError
 from ..system.network import interface_of
 from ..system.processes import adopt_orphans
 from ..system.results import checkpoints_by_step
-from . import control
+from . import control, placing
 from .config import NodeConfig
 from .head import Head, Programs
 from .runner import NodeRunner
@@ -52,11 +52,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "start", prog="launch.sh", usage=f"launch.sh [{'] ['.join(START_FLAGS)}] [--from-step N]"
     )
     stop = actions.add_parser("stop", prog="stop.sh", usage="stop.sh [--now]")
-    for action in (start, stop):
+    address, place = actions.add_parser("address"), actions.add_parser("place")
+    for action in (start, stop, address, place):
         action.add_argument("--job", type=Path, required=True, help=argparse.SUPPRESS)
+    for action in (start, stop, address):
         action.add_argument("--node", required=True, help=argparse.SUPPRESS)
     stop.add_argument("--now", action="store_true", help="save nothing more: the steps since the checkpoint are lost")
+    address.add_argument("--seen-from", required=True)
+    place.add_argument("--launch", nargs=argparse.REMAINDER, required=True)
     add_start_flags(start)
+    start.add_argument("--doctor", dest="flags", action="append_const", const="--doctor", help="only check this node")
     start.add_argument(
         "--slurm-job",
         dest="flags",
@@ -83,7 +88,11 @@ def run(args: argparse.Namespace, programs_for: _ProgramsFor = _bundled_programs
     try:
         if args.action == "start":
             return _start(NodeConfig.read(args.job, args.node), args.ray, args.flags, programs_for)
-        if args.action == "stop":
+        if args.action == "place":
+            placing.launch_in_place(NodeConfig.read(args.job), args.launch)
+        elif args.action == "address":
+            print(placing.address_of(NodeConfig.read(args.job, args.node), args.seen_from))
+        elif args.action == "stop":
             print(control.stop(NodeConfig.read(args.job, args.node), is_urgent=args.now))
         else:
             print(interface_of(args.address))
@@ -98,6 +107,8 @@ def _start(config: NodeConfig, ray_command: list[str], flags: list[str], program
     adopt_orphans()
     with closing(NodeRunner(config, ray_command, release)) as runner:
         programs = programs_for(runner)
+        if "--doctor" in flags:
+            return _check_only(runner, programs)
         if config.node == config.head:
             verdict = Head(runner, programs, [flag for flag in flags if flag != "--detach"]).run()
         else:
@@ -105,3 +116,12 @@ def _start(config: NodeConfig, ray_command: list[str], flags: list[str], program
         runner.clear()
         runner.say(f"{config.job['name']} {verdict.state}: {verdict.reason}")
     return 0 if verdict.state == "succeeded" else 1
+
+
+def _check_only(runner: NodeRunner, programs: Programs) -> int:
+    def watch() -> None:
+        if runner.stop_request.reason:
+            raise JobError(runner.stop_request.reason)
+
+    runner.check(programs.doctor, watch)
+    return 0

@@ -24,6 +24,7 @@ class NodeConfig:
         self.node = node or self.head
         self.output = Path(self.job["output_root"], self.job["name"]).absolute()
         self.join_timeout: int = self.job["cluster"]["join_timeout"]
+        self.platform = next((key for key in ("platform", "kubernetes") if key in self.job["cluster"]), None)
         self.restarts: int = self.job["restarts"]
         if self.node not in self.addresses:
             raise JobError(f"the job has no node {node}, only {', '.join(self.addresses)}")

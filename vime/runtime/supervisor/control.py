@@ -30,6 +30,7 @@ class StopRequest:
         for number in _CAUSES:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # start.sh holds it back until here
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self.is_urgent |= number == signal.SIGINT

@@ -15,6 +15,7 @@ from ..system.logs import JOB_LOG, Log, mask_secrets
 from ..system.processes import describe_exit
 from ..system.verdict import Verdict, take_verdict
 from . import protocol
+from .beacon import beacon
 from .config import RESUME_HINT
 from .roster import Roster
 from .runner import NodeRunner
@@ -23,6 +24,8 @@ from .runner import NodeRunner
 GRACE_SECONDS = 120
 # During a stop, the head prints this often what it is waiting for.
 REMINDER_SECONDS = 5
+# How long the head waits for the workers to fetch its verdict.
+PUBLISH_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,20 @@ class Head:
         self.has_driver_stopped = False  # cleanly, so that its verdict says what is saved
 
     def run(self) -> Verdict:
+        with contextlib.ExitStack() as until_published:
+            verdict = self._run_locked(until_published)
+            # A node that a platform starts late would otherwise fail a job that had already finished.
+            is_awaited = self.config.platform and verdict.state == "succeeded" and not self.job_log
+            self.roster.publish(verdict, self.config.join_timeout if is_awaited else PUBLISH_SECONDS)
+        return verdict
+
+    def _run_locked(self, until_published: contextlib.ExitStack) -> Verdict:
         with contextlib.ExitStack() as held:
             try:
                 held.callback(os.close, records.lock_output(self.config.output))
+                if self.config.platform and self.config.workers:
+                    token = None if os.environ.get("RAY_AUTH_TOKEN", "").strip() else self.runner.token
+                    until_published.enter_context(beacon(self.config.output, token, self._awaits_nodes))
                 verdict = self._run_rounds()
             except Exception as error:
                 verdict = Verdict.of(error, self.config.node)
@@ -59,8 +73,10 @@ class Head:
                 with contextlib.suppress(OSError, JobError):
                     self._require_output(verdict)
                     records.update_status(self.config.output, state=verdict.state, reason=verdict.reason)
-        self.roster.publish(verdict)
         return verdict
+
+    def _awaits_nodes(self) -> bool:
+        return bool(self.roster.missing()) and not (self.stop_reason or self.runner.stop_request.reason)
 
     def _masked(self, reason: str) -> str:
         """Masks the secrets that a hook's error may quote, since a reason goes to status.json and the report."""
@@ -155,10 +171,8 @@ class Head:
             missing = ", ".join(self.roster.missing())
             if self.num_restarts:
                 raise JobError(f"{missing} did not come back {limit}; repair the host or the network, {RESUME_HINT}")
-            raise JobError(
-                f"{missing} did not join {limit}; "
-                "start the script on every node, and open the ports that the job's README lists"
-            )
+            first = "see the platform's log of that node" if self.config.platform else "start the script on every node"
+            raise JobError(f"{missing} did not join {limit}; {first}, and open the ports that the job's README lists")
 
         self.runner.say(f"starting Ray on {self.config.node}")
         self.runner.start_ray(watch_deadline)

@@ -3,15 +3,19 @@
 import errno
 import time
 from dataclasses import replace
+from functools import cache
 from socketserver import TCPServer
 from typing import Any, NamedTuple
 
 from ..system.environment import own_address
 from ..system.errors import CrashError, JobError, JobStopped
+from ..system.network import resolve
 from ..system.verdict import Verdict
 from . import protocol
 from .config import NodeConfig
 from .protocol import SILENCE_SECONDS, HeadState, WorkerState
+
+_resolved = cache(resolve)
 
 
 class _Heartbeat(NamedTuple):
@@ -99,9 +103,10 @@ class Roster:
     def _with_wrong_token(self) -> list[str]:
         """Only a worker that has sent no valid heartbeat counts, so that no outsider can end a running job."""
         unknown = (name for name in self.config.workers if name not in self._latest)
-        return [name for name in unknown if self.config.addresses[name] in self._rejected]
+        hosts = {name: self.config.addresses[name] for name in unknown} if self._rejected else {}
+        return [name for name, host in hosts.items() if host and _resolved(host) in self._rejected]
 
-    def publish(self, verdict: Verdict, patience: float = 10) -> None:
+    def publish(self, verdict: Verdict, patience: float) -> None:
         """Waits until every reachable worker has the verdict, and closes the server."""
         self.announce(verdict=verdict)
         deadline = time.monotonic() + patience

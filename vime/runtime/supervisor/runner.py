@@ -202,7 +202,9 @@ class NodeRunner:
         self.round_folder.mkdir(exist_ok=True)
 
     def _job_environment(self) -> dict[str, str]:
-        addresses = filter(None, ["localhost", "127.0.0.1", head_address(), *self.config.addresses.values()])
+        addresses = filter(
+            None, ["localhost", "127.0.0.1", head_address(), own_address(), *self.config.addresses.values()]
+        )
         inherited = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
         no_proxy = ",".join(dict.fromkeys(filter(None, [*inherited.split(","), *addresses])))
         env = dict(os.environ) | {
@@ -227,7 +229,7 @@ class NodeRunner:
 
 def _token(config: NodeConfig) -> str:
     token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
-    if config.workers and not token:
+    if config.workers and not token and not config.platform:
         raise JobError(
             "a job on several nodes needs the same RAY_AUTH_TOKEN in every node's shell; "
             "make one with `openssl rand -hex 32`, and export it on each"

@@ -5,6 +5,8 @@ import os
 # Set by launch.sh, and inherited by every process of the node.
 NODE_ADDRESS_VARIABLE = "VIME_NODE_ADDRESS"
 HEAD_ADDRESS_VARIABLE = "VIME_HEAD_ADDRESS"
+# Set under a platform that shows a node more devices than it has given it.
+GIVEN_DEVICES_VARIABLE = "VIME_GIVEN_DEVICES"
 # Set by the supervisor.
 SCRATCH_VARIABLE = "VIME_SCRATCH"  # a private folder on this node, emptied at each restart
 USER_HOME_VARIABLE = "VIME_USER_HOME"
@@ -27,3 +29,9 @@ def own_address() -> str:
 
 def head_address() -> str:
     return os.environ.get(HEAD_ADDRESS_VARIABLE, "127.0.0.1")
+
+
+def visible_id(device: int) -> int:
+    """The id that a device of the job's layout has on this node."""
+    given = os.environ.get(GIVEN_DEVICES_VARIABLE)
+    return int(given.split(",")[device]) if given else device

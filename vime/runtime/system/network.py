@@ -49,6 +49,22 @@ def interface_of(address: str) -> str:
     return owned[address]
 
 
+def resolve(host: str) -> str | None:
+    """The IPv4 address of a host name, or the address itself."""
+    try:
+        return socket.gethostbyname(host)
+    except (OSError, UnicodeError):
+        return None
+
+
+def address_towards(peer: str) -> str | None:
+    """The address from which this host reaches another. Connecting a UDP socket sends nothing."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 9))
+        return str(probe.getsockname()[0])
+    return None
+
+
 def is_port_free(address: str, port: int) -> bool:
     try:
         socket.create_server((address, port)).close()

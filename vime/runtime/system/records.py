@@ -15,6 +15,7 @@ LOCK = ".lock"
 OWNER = ".attempt"
 STATUS = "status.json"
 CHECKPOINTS = "checkpoints"
+BEACON = ".head"  # under a platform, the folder in which the head tells the other nodes where it is
 LAUNCH = "launch"  # the folder that `vime run` compiles into
 
 

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .records import CHECKPOINTS, LAUNCH, LOCK
+from .records import BEACON, CHECKPOINTS, LAUNCH, LOCK
 
 _ASIDE = "previous"
 _FILE_SYSTEMS_OWN = "lost+found"  # at the top of a disk, and only root may move it
@@ -45,7 +45,7 @@ def move_aside(output: Path, staying: Collection[str] = ()) -> None:
     results = [
         path
         for path in contents(output)
-        if path.name not in {LOCK, LAUNCH, *staying} and path.name.partition("-")[0] != _ASIDE
+        if path.name not in {LOCK, LAUNCH, BEACON, *staying} and path.name.partition("-")[0] != _ASIDE
     ]
     if not results:
         return

@@ -12,6 +12,8 @@ _KEYS = {
     "name": "experiment_name",
     "placement": "colocate colocated hybrid_engine",
     "cluster.nodes": "nnodes num_nodes",
+    "cluster.kubernetes": "k8s volcano",
+    "cluster.platform": "modelarts",
     "cluster.devices_per_node": "n_gpus_per_node gpus_per_node npus_per_node num_gpus_per_node",
     "model.path": "model.name model_name model_path model_name_or_path",
     "model.config_overrides": "override_config hf_overrides rope_scaling rope_theta",
@@ -118,9 +120,7 @@ _MISSING_FEATURES = {
         "a map or true turns the section on, and false turns it off",
     ),
     "arguments for a reward function": ("reward_kwargs reward.kwargs", "it can read rollout.generate_args from `args`"),
-    "root folder for paths": ("model.root data.root", "give whole paths"),
     "models with code of their own": ("trust_remote_code", ""),
-    "Kubernetes or platform launch": ("kubernetes platform", "use cluster.nodes or cluster.slurm"),
     "MLflow tracker": ("mlflow", "use tensorboard, wandb or swanlab"),
 }
 _OTHER_ESTIMATORS = ("gae", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "opo", "grpo_passk")

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, PydanticSerializationError
 
 from vime.spec.credentials import masked_source, may_be_credential, suspicion_of
 from vime.spec.findings import MAX_FINDINGS, Finding, nearest
@@ -36,7 +36,7 @@ _GENERIC_NAMES = ("name", "path", "args", "mode")  # they mean something else in
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
 # What using a hole raises. A rule that raises one of these is skipped.
-UNDECIDED = (TypeError, AttributeError)
+UNDECIDED = (TypeError, AttributeError, PydanticSerializationError)
 
 
 class Fault(NamedTuple):

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
 from vime.spec.models.base import Section, derived, expected, key, matching, required, section
-from vime.spec.models.values import ANY_CASE, Arguments, Count, NonEmptyText, Size, Text
+from vime.spec.models.kubernetes import Kubernetes
+from vime.spec.models.values import ANY_CASE, MAX_NODES, Arguments, Count, NonEmptyText, Size, Text
 
-MAX_NODES = 4096
 PORTS_PER_JOB = 1000
+SCHEDULERS = ("slurm", "platform", "kubernetes")
 
 
 class _Span(NamedTuple):
@@ -32,11 +33,19 @@ def port_range(first: int, count: int) -> _Span:
     return _Span(first, first + count - 1)
 
 
+def is_host_name(address: str) -> bool:
+    """Its last part is not a number, as that of a mistyped IPv4 address is."""
+    label = r"[a-z0-9]([\w-]{0,61}[a-z0-9])?"
+    return len(address) <= 253 and bool(re.fullmatch(rf"({label}\.)*(?!\d+$){label}", address, re.I | re.ASCII))
+
+
 def _address(text: str) -> str:
+    if is_host_name(text):
+        return text
     try:
         return str(ipaddress.IPv4Address(text))
     except ValueError:
-        raise expected("an IPv4 address", "HCCL takes an address, not a host name") from None
+        raise expected("an IPv4 address or a host name", "write it without a port, a user or a prefix length") from None
 
 
 Port = Annotated[int, Field(ge=1024, le=65535)]
@@ -50,7 +59,9 @@ Interface = Annotated[str, matching(r"\w[\w.:@-]{0,14}", "one interface's exact 
 
 class Node(Section):
     name: NodeName = required("The node's name, and its folder under nodes/.")
-    address: Annotated[str, AfterValidator(_address)] = required("The address that other nodes reach it on.")
+    address: Annotated[str, AfterValidator(_address)] = required(
+        "The IPv4 address or host name that other nodes reach it on."
+    )
     interface: Interface | None = key(None, "The node's network interface. Default: the one that owns the address.")
     devices: DeviceIds = derived("The device ids to use on it, ascending. Default: cluster.devices.")
 
@@ -61,6 +72,10 @@ class Slurm(Section):
         "npu", "The name of the device resource (GRES) in the site's Slurm."
     )
     options: Arguments = key({}, "More sbatch options by their long names, such as {partition: ascend}.")
+
+
+class Platform(Section):
+    nodes: int = required("How many nodes the platform runs start.sh on.", ge=1, le=MAX_NODES)
 
 
 class Ports(Section):
@@ -83,16 +98,28 @@ class Cluster(Section):
         "The nodes; the first is the head. Default: one node, `local`, on 127.0.0.1."
     )
     slurm: Slurm | None = key(None, "Take the nodes from Slurm, instead of `nodes`.")
+    platform: Platform | None = key(None, "Instead of `nodes`: a platform, such as ModelArts, runs start.sh on each.")
+    kubernetes: Kubernetes | None = key(None, "Instead of `nodes`: run as pods, from kubernetes.yaml.")
     ports: Ports = section(Ports, "The job's ports. Jobs whose blocks differ can share a host.")
     dashboard: bool = key(True, "Run Ray's dashboard. Without it a job starts a few seconds sooner.")
     join_timeout: Count = key(600, "Seconds that the nodes wait for each other, and for a lost node to rejoin.")
+
+    @property
+    def scheduler(self) -> str | None:
+        """The key of what chooses the nodes, if the spec does not list them."""
+        return next((name for name in SCHEDULERS if getattr(self, name)), None)
+
+    @property
+    def is_on_platform(self) -> bool:
+        """Whether something else starts the containers, and runs start.sh in them."""
+        return bool(self.platform or self.kubernetes)
 
     @property
     def node_sizes(self) -> list[int]:
         """How many devices the job uses on each node."""
         if self.nodes:
             return [len(node.devices) for node in self.nodes]
-        return [len(self.devices)] * (self.slurm.nodes if self.slurm else 1)
+        return [len(self.devices)] * (getattr(self, self.scheduler).nodes if self.scheduler else 1)
 
 
 class Container(Section):
@@ -103,7 +130,7 @@ class Container(Section):
         (), "More mounts, as PATH, HOST:INSIDE or HOST:INSIDE:ro. The job's own paths need not be listed."
     )
     shm_size: Size = key(64 << 30, "The size of /dev/shm.")
-    privileged: bool = derived("Run privileged. Default: true on Ascend.")
+    privileged: bool = derived("Run privileged. Default: true on Ascend, except under Kubernetes.")
     user: NonEmptyText | None = key(None, "The user inside the container, as `docker run --user` takes it.")
     npu_smi: NonEmptyText | None = key(None, "npu-smi's path on the host. Default: the one on PATH.")
     args: tuple[Text, ...] = key((), "More arguments for `docker run`.")

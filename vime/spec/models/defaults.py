@@ -1,5 +1,6 @@
 """Fills in the defaults that depend on other keys. It returns a new job and changes nothing in place."""
 
+import posixpath
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from vime.spec.models.architecture import Architecture
 from vime.spec.models.base import Section
 from vime.spec.models.cluster import Cluster, Container, Node, port_range
 from vime.spec.models.inputs import EVAL_SAMPLING, Eval, EvalSet, Rows, Source
+from vime.spec.models.kubernetes import NPU_RESOURCE
 from vime.spec.models.outputs import SaveRollouts
 from vime.spec.models.training import AGENT_PROCESSES_PER_ENGINE, MAX_DEFAULT_AGENT_PROCESSES, Rollout, Train
 from vime.spec.models.values import MAX_COUNT
@@ -23,8 +25,10 @@ MAX_PROMPT_TOKENS = 1024
 
 
 def with_defaults(job: Job) -> Job:
-    is_ascend = job.hardware.is_ascend
+    job, is_ascend = _under_roots(job), job.hardware.is_ascend
     cluster = _cluster(job.cluster, job.hardware.devices_per_node)
+    if cluster.kubernetes and is_ascend:
+        cluster = with_values(cluster, {"kubernetes": _fill(cluster.kubernetes, resource=NPU_RESOURCE)})
     num_devices = sum(cluster.node_sizes)
     train = _train(job, num_devices)
 
@@ -88,9 +92,33 @@ def _fill(section: S, **defaults: Any) -> S:
     return section.model_copy(update=unset)
 
 
+def _under_roots(job: Job) -> Job:
+    """Joins each relative path to its root. The roots are then spent, so that a stored job is not joined again."""
+    changes: dict[str, Any] = {"model.root": None, "data.root": None}
+    if root := job.model.root:
+        root = root if root.startswith(("/", ".", "~")) else f"./{root}"  # or it would read as a hub id
+        paths = {name: getattr(job.model, name) for name in ("path", "weights", "reference")}
+        changes |= {f"model.{name}": _joined(root, path) for name, path in paths.items() if path}
+    if root := job.data.root:
+        for key in ("data.path", "data.sources", *["eval.data"] * bool(job.eval)):
+            if value := value_at(job, key):
+                changes[key] = _joined(root, value)
+    return with_values(job, changes)
+
+
+def _joined(root: str, value: Any) -> Any:
+    if isinstance(value, str):
+        return value if value.startswith("~") else posixpath.join(root, value.removeprefix("./"))
+    if isinstance(value, tuple):
+        return tuple(_joined(root, path) for path in value)
+    if isinstance(value, dict):
+        return {name: _joined(root, entry) for name, entry in value.items()}
+    return with_values(value, {"path": _joined(root, value.path)})
+
+
 def _cluster(cluster: Cluster, hardware_devices: int) -> Cluster:
     devices = cluster.devices or tuple(range(cluster.devices_per_node or hardware_devices))
-    nodes = cluster.nodes or (None if cluster.slurm else (Node(name="local", address="127.0.0.1"),))
+    nodes = cluster.nodes or (None if cluster.scheduler else (Node(name="local", address="127.0.0.1"),))
     base = cluster.ports.base
     ports = _fill(
         cluster.ports,
@@ -105,12 +133,14 @@ def _cluster(cluster: Cluster, hardware_devices: int) -> Cluster:
 
 
 def _container(job: Job) -> Container | bool:
-    if job.container is False or (job.container is None and not job.hardware.is_ascend):
+    cluster, is_ascend = job.cluster, job.hardware.is_ascend
+    is_usual = bool(cluster.kubernetes) or (is_ascend and not cluster.platform)
+    if job.container is False or (job.container is None and not is_usual):
         return False
     image = job.hardware.own_image
     if job.runtime == "upstream":
         image = IMAGES.get(job.hardware.image_suffix, image)
-    return _fill(job.container or Container(), image=image, privileged=job.hardware.is_ascend)
+    return _fill(job.container or Container(), image=image, privileged=is_ascend and not cluster.kubernetes)
 
 
 def _train(job: Job, num_devices: int) -> Train:

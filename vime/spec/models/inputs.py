@@ -43,6 +43,7 @@ def _preset_by_name(value: Any) -> Any:
 
 class Model(Section):
     path: NonEmptyText = required("A Hugging Face folder if it starts with / or a dot, otherwise a hub id.")
+    root: NonEmptyText | None = key(None, "A site's folder of models. With it, a relative path is a folder under it.")
     architecture: (
         Annotated[Architecture, BeforeValidator(_preset_by_name, json_schema_input_type=str | Architecture)] | None
     ) = derived("A preset, a config.json's path, or its keys. Default: the preset that `path` names.")
@@ -88,6 +89,7 @@ _PathsAlone = Annotated[Paths, AS_SCALAR]
 
 class Data(Section):
     path: Paths | None = key(None, _PATH)
+    root: NonEmptyText | None = key(None, "A site's folder of data. Relative paths, also of `eval`, are under it.")
     sources: dict[Name, Annotated[_PathsAlone | Annotated[Source, AS_MAP], MAP_OR_SCALAR]] | None = key(
         None, "Instead of `path`: data to mix, by name. Each is a path, or a map of the keys below.", min_length=1
     )

@@ -62,7 +62,7 @@ class Job(Section):
     )
     cluster: Cluster = required("The machines.")
     container: Annotated[Off | Annotated[Container, AS_MAP], MAP_OR_SCALAR, SWITCH] = derived(
-        "The Docker container, or false for bare metal. Default: on for Ascend, off for cpu."
+        "The container, or false for bare metal. Default: on for Ascend or Kubernetes; off with cluster.platform."
     )
     model: Model = required("The model to train.")
     data: Data = section(Data, "The prompts and their answers.")

@@ -74,6 +74,7 @@ def format_size(size: int) -> str:
 
 
 MAX_COUNT = 10**9
+MAX_NODES = 4096
 Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
 # For a key whose default is a sum or a product of counts.
 Total = Annotated[int, Field(ge=1, le=MAX_COUNT**2)]

@@ -71,14 +71,16 @@ def engine_variables(job: Job) -> dict[str, str]:
     return {TASK_QUEUE: "1"} if captures_graphs(job) and TASK_QUEUE not in job.env else {}
 
 
+def ray_variables(job: Job) -> list[EnvVariable]:
+    """The variables that Ray itself needs. launch.sh sets the node's address, interface and devices."""
+    name = "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"
+    return [EnvVariable(name, "1", "Ray leaves the list of devices alone.")] if job.hardware.is_ascend else []
+
+
 def node_variables(job: Job, node: NodeLayout) -> list[EnvVariable]:
-    """The variables that the shell needs before it starts Ray. launch.sh sets the address and interface."""
-    if not job.hardware.is_ascend:
-        return []
-    return [
-        EnvVariable("ASCEND_RT_VISIBLE_DEVICES", ",".join(map(str, node.devices)), "This node's devices."),
-        EnvVariable("RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES", "1", "Ray leaves that list alone."),
-    ]
+    """What launch.sh exports for a node's devices."""
+    visible = EnvVariable("ASCEND_RT_VISIBLE_DEVICES", ",".join(map(str, node.devices)), "This node's devices.")
+    return [visible, *ray_variables(job)] if job.hardware.is_ascend else []
 
 
 def address_variables(job: Job) -> list[str]:
@@ -96,6 +98,7 @@ def interface_variables(job: Job) -> dict[str, str]:
 # Set by launch.sh, the supervisor or the runtime, from what they find on the node.
 RUN_TIME_VARIABLES = (
     *("HOME", "VIME_USER_HOME", "VIME_NODE_ADDRESS", "VIME_NODE_INTERFACE", "VIME_HEAD_ADDRESS"),
+    *("VIME_NODE", "VIME_NODE_DEVICES", "VIME_NUM_DEVICES", "VIME_GIVEN_DEVICES", "VIME_RAY_ROLE", "VIME_EXPORTS"),
     *("VIME_SCRATCH", "VIME_ENGINE_SECRET", "VIME_VLLM_DEVICE_MODULE"),
     *("VLLM_SERVER_DEV_MODE", "VLLM_API_KEY", "AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT"),
     *("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_TMPDIR", "RAY_USAGE_STATS_ENABLED"),

@@ -12,7 +12,7 @@ PINNABLE_PORTS = ("ray", "dashboard", "hccl_host", "hccl_npu")
 
 class NodeLayout(Section):
     name: str
-    address: str | None = None  # None under Slurm, where it is found at run time
+    address: str | None = None  # None if a scheduler chooses the node
     interface: str | None = None
     devices: tuple[int, ...]
 
@@ -117,10 +117,7 @@ def nodes_of(job: Job) -> tuple[NodeLayout, ...]:
     cluster = job.cluster
     if cluster.nodes:
         return tuple(NodeLayout(**dict(node)) for node in cluster.nodes)
-    return tuple(
-        NodeLayout(name=f"node-{index}", devices=cluster.devices)
-        for index in range(cluster.slurm.nodes if cluster.slurm else 0)
-    )
+    return tuple(NodeLayout(name=f"node-{index}", devices=cluster.devices) for index in range(len(cluster.node_sizes)))
 
 
 def trainer_size(job: Job) -> int:

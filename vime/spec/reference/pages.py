@@ -26,7 +26,7 @@ defaults filled in and the origin of each value.
 - `--set KEY=VALUE` is one more layer on top. The key is dotted, with list items counted from 0, and the
   value is YAML.
 - Only `extends` and an `architecture` file are read by lint and compile. Every other path belongs to the
-  nodes. With a container, Slurm or several nodes it must be absolute.
+  nodes. With a container, a scheduler or several nodes it must be absolute, or under `model.root` or `data.root`.
 - A size is a number and a unit. `500g`, `500GB` and `500GiB` are the same.
 - A default never changes within `version: 1`, apart from the image's tag."""
 _RULES_INTRODUCTION = """\

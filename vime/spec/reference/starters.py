@@ -60,6 +60,40 @@ train:
   offload: {optimizer: true}
 """
 
+_KUBERNETES = """\
+# Two pods of eight A2 devices: the first trains and the second generates. Start it with `kubectl apply`.
+name: my-job
+output_root: /shared/runs
+
+cluster:
+  hardware: a2
+  kubernetes:
+    nodes: 2
+    kind: volcano               # or job, or ascendjob
+    volumes:
+      /shared: {claim: my-claim}
+
+container:
+  image: registry.example.com/vime:a2   # built by docker/build.sh
+
+model:
+  path: /shared/models/Qwen3-4B
+
+data:
+  path: /shared/data/train.jsonl   # rows with a `prompt` and a `label`
+  chat_template: {enable_thinking: false}
+
+reward: math                    # reads the last \\boxed{} of a response
+
+rollout:
+  devices_per_engine: 4
+  max_response_tokens: 2048
+
+train:
+  steps: 200
+  parallel: {tensor: 4}
+"""
+
 _CPU = """\
 # A small job for this machine's CPU. Start it with `vime run`.
 name: my-job
@@ -88,4 +122,4 @@ train:
   optimizer: {lr: 1e-5}
 """
 
-STARTERS = {"ascend": _ASCEND, "multi-node": _MULTI_NODE, "cpu": _CPU}
+STARTERS = {"ascend": _ASCEND, "multi-node": _MULTI_NODE, "kubernetes": _KUBERNETES, "cpu": _CPU}

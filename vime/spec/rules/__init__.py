@@ -23,6 +23,7 @@ TOPICS = {
     "settings": "Settings that cannot be honoured",
     "agents": "Tools and agents",
     "placement": "Placement",
+    "platform": "Platforms and Kubernetes",
     "trainer": "The trainer's layout",
     "engines": "Engines",
     "batches": "Batches and lengths",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import combinations, pairwise
 
 from vime.spec.models import Job
-from vime.spec.models.cluster import PORTS_PER_JOB, port_range
+from vime.spec.models.cluster import PORTS_PER_JOB, SCHEDULERS, is_host_name, port_range
 from vime.spec.planning.layout import PINNABLE_PORTS, PortLayout
 from vime.spec.rules.base import Problems, error, rule, warning
 
@@ -26,16 +26,16 @@ def _device_lists(job: Job) -> Iterator[tuple[tuple[str, ...], tuple[int, ...]]]
 
 @rule("error")
 def nodes_and_slurm(job: Job) -> Problems:
-    """The spec has both `cluster.nodes` and `cluster.slurm`.
+    """The spec has more than one of `cluster.nodes`, `slurm`, `platform` and `kubernetes`.
 
-    Slurm chooses the nodes, so a list could not be used.
+    Each says where the nodes come from, so only one could be used.
 
     Fails: cluster.slurm.nodes=1; cluster.nodes=[{name: a, address: 192.0.2.1}]
     Passes: cluster.slurm.nodes=1
     """
-    if job.cluster.slurm and job.cluster.nodes:
-        message = "cluster has both `nodes` and `slurm`"
-        yield error("cluster.slurm", message, "keep one; `nodes: null` drops a list that a base file gives")
+    if len(given := [name for name in ("nodes", *SCHEDULERS) if getattr(job.cluster, name)]) > 1:
+        hint = f"keep one; `{given[0]}: null` drops what a base file gives"
+        yield error(f"cluster.{given[1]}", f"cluster has both `{given[0]}` and `{given[1]}`", hint)
 
 
 @rule("error", after=[nodes_and_slurm])
@@ -71,9 +71,13 @@ def device_offset(job: Job) -> Problems:
     Passes: cluster.devices=[0, 1, 2, 3, 4, 5, 6, 7]
     """
     for keys, ids in _device_lists(job):
-        if ids[0] and job.hardware.is_ascend:
+        if ids[0] and job.hardware.is_ascend and not job.cluster.is_on_platform:
             message = f"device ids start at {ids[0]}, and CANN counts only the devices that it can see"
             yield warning(keys, message, "if every device is visible there, add device-offset to lint.ignore")
+
+
+def _is_loopback(address: str) -> bool:
+    return address.lower() == "localhost" if is_host_name(address) else address.startswith("127.")
 
 
 @rule("error")
@@ -88,18 +92,19 @@ def node_identity(job: Job) -> Problems:
     """
     nodes = job.cluster.nodes or ()
     may_loop = len(nodes) == 1 or not job.hardware.is_ascend
-    may_loop = may_loop and all(node.address.startswith("127.") for node in nodes)
+    may_loop = may_loop and all(_is_loopback(node.address) for node in nodes)
     names: dict[str, int] = {}
     addresses: dict[str, int] = {}
     for index, node in enumerate(nodes):
-        key, address = f"cluster.nodes.{index}", ipaddress.IPv4Address(node.address)
+        key, address = f"cluster.nodes.{index}", node.address
+        number = None if is_host_name(address) else ipaddress.IPv4Address(address)
         # Each name is a folder, and some file systems ignore case.
         if names.setdefault(node.name.lower(), index) != index:
             yield error(f"{key}.name", f"two nodes are named {node.name}", "give each its own name")
         hint = "give each node the address that the others reach it on"
-        if (first := addresses.setdefault(node.address, index)) != index:
+        if (first := addresses.setdefault(address.lower(), index)) != index:
             yield error(f"{key}.address", f"{nodes[first].name} and {node.name} are both at {address}", hint)
-        elif address.is_unspecified or address.is_multicast or (address.is_loopback and not may_loop):
+        elif (number and (number.is_unspecified or number.is_multicast)) or (_is_loopback(address) and not may_loop):
             yield error(f"{key}.address", f"no other node can reach {node.name} at {address}", hint)
         elif node.interface == "lo" and not may_loop and len(nodes) > 1:
             message = f"no other node can reach {node.name} through the loopback interface"

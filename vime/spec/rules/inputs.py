@@ -155,6 +155,7 @@ def relative_path(job: Job) -> Problems:
     Passes: data.path=/data/train.jsonl
     """
     where = "in a container" if job.container else "under Slurm" if job.cluster.slurm else None
+    where = where or ("on a platform" if job.cluster.platform else None)
     where = where or ("on several nodes" if len(job.cluster.node_sizes) > 1 else None)
     for keys, path in node_paths(job):
         if path == "~" or path.startswith("~/"):

@@ -18,6 +18,7 @@ from vime.spec.families.limits import or_use
 from vime.spec.findings import nearest
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
+from vime.spec.models.cluster import is_host_name
 from vime.spec.models.inputs import EVAL_SAMPLING, is_folder
 from vime.spec.planning.layout import num_replicas
 from vime.spec.planning.paths import models_by_key
@@ -97,6 +98,8 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
     for name in ("sum", "by", "processes", "timeout", "on_error"):
         if getattr(job.reward, name, None) is not None:
             yield f"reward.{name}", "calls one scorer, function or URL as it is", "do that in a reward function"
+    if job.cluster.is_on_platform:
+        yield f"cluster.{job.cluster.scheduler}", "is not started by a platform", "use cluster.nodes or cluster.slurm"
     for name in ("tools", "agent"):
         if getattr(job.rollout, name):
             yield f"rollout.{name}", "has no loop for tools or agents", "write one in a generate function"
@@ -266,7 +269,7 @@ def upstream_nodes(job: Job) -> Problems:
     elif devices > sizes[0] and devices % sizes[0]:
         message = f"upstream's trainer cannot have {devices} devices on nodes of {sizes[0]}"
         yield error("train.devices", message, f"use a multiple of {sizes[0]}{_or_bundled(job)}")
-    addresses = [IPv4Address(node.address) for node in job.cluster.nodes or ()]
+    addresses = [IPv4Address(node.address) for node in job.cluster.nodes or () if not is_host_name(node.address)]
     if addresses != sorted(addresses) and not job.is_colocated:
         message = "upstream's train.py hands out devices in the order of the addresses, and not as `vime plan` shows"
         yield warning("cluster.nodes", message, "list the nodes by ascending address")

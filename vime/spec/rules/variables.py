@@ -50,18 +50,22 @@ def _named(job: Job) -> list[tuple[str, str]]:
 
 def _sources(job: Job) -> dict[str, str]:
     """Maps each variable that vime derives to its spec key."""
-    nodes = "cluster.slurm" if job.cluster.slurm else "cluster.nodes"
+    nodes = f"cluster.{job.cluster.scheduler or 'nodes'}"
     return _FROM_THE_SPEC | dict.fromkeys([*address_variables(job), *interface_variables(job)], nodes)
 
 
 def _instead_of_derived(job: Job, name: str) -> str:
     source = _sources(job)[name]
-    return "remove it" if source == "cluster.slurm" or "NOSET" in name else f"remove it, and set {source}"
+    return (
+        "remove it"
+        if source == f"cluster.{job.cluster.scheduler}" or "NOSET" in name
+        else f"remove it, and set {source}"
+    )
 
 
 def _script_that_overwrites(job: Job, key: str, name: str) -> str | None:
     is_secret = key.startswith("secrets")
-    if is_secret and job.container and name in _DOCKER_SCRIPT_NAMES:
+    if is_secret and job.container and not job.cluster.kubernetes and name in _DOCKER_SCRIPT_NAMES:
         return "docker.sh"
     if is_secret and job.cluster.slurm and name in _SLURM_SCRIPT_NAMES:
         return "job.sbatch"

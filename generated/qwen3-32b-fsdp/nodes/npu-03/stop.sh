@@ -1,34 +1,4 @@
 #!/usr/bin/env bash
-# Stops qwen3-32b-fsdp on npu-03, and nothing else. The job first saves its last whole step.
-# Usage: stop.sh [--now], where --now saves nothing more
-# Written by vime 0.1.0: change the spec and compile again, rather than this file.
-set -euo pipefail
-
-if [[ $# != 0 && $* != --now ]]; then
-	echo "usage: stop.sh [--now]" >&2
-	exit 2
-fi
-container=vime-qwen3-32b-fsdp-npu-03-21000
-found="$(docker ps --all --quiet --filter "name=^${container//./\\.}$")"
-if [[ -z $found ]]; then
-	echo "qwen3-32b-fsdp is not running on npu-03"
-	exit 0
-fi
-echo "waiting for qwen3-32b-fsdp to stop on npu-03" >&2
-# The job says what it is waiting for.
-docker logs --follow --since "$(date +%s.%N)" "$found" >&2 &
-trap 'kill $! 2>/dev/null || true' EXIT
-# The engine removes a container that has stopped, which races with each of these.
-[[ $* != --now ]] || docker kill --signal INT "$found" >/dev/null 2>&1 || true
-docker stop "$found" >/dev/null 2>&1 || true
-docker rm "$found" >/dev/null 2>&1 || true
-for _ in {1..300}; do
-	found="$(docker ps --all --quiet --filter "id=$found")"
-	if [[ -z $found ]]; then
-		echo "qwen3-32b-fsdp has stopped on npu-03"
-		exit 0
-	fi
-	sleep 0.2
-done
-echo "error: the container $container is still there; see: docker inspect $container" >&2
-exit 1
+# Written by vime from the spec. Stops qwen3-32b-fsdp on npu-03. Its steps and flags are in shared/stop.sh.
+export VIME_NODE=npu-03
+exec bash "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/../../shared/stop.sh" "$@"

@@ -12,6 +12,7 @@ from vime.runtime.devices.ascend.attention import packed_attention
 from vime.runtime.devices.ascend.vllm import VISIBLE_DEVICES, vllm_launch
 from vime.runtime.devices.base import EngineLaunch, MegatronAdapter
 from vime.runtime.devices.fused_kernel import FusedKernel
+from vime.runtime.system.environment import visible_id
 from vime.runtime.system.errors import JobError
 from vime.runtime.transports.base import Transport
 from vime.runtime.transports.hccl import HcclBroadcast
@@ -34,7 +35,7 @@ class AscendDevice:
     def activate(self, device_id: int) -> None:
         # Whatever a group's timeout, a wait would end after 1,836 s. The supervisor detects stalls.
         os.environ.setdefault("HCCL_EXEC_TIMEOUT", "0")
-        index = _torch_index(device_id)
+        index = _torch_index(visible_id(device_id))
         if self.compiled.job.train.offload.optimizer:
             torch.set_num_threads(self._optimizer_threads())
         torch_npu.npu.set_device(index)

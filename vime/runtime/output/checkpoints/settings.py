@@ -72,6 +72,18 @@ def changed_settings(saved: dict[str, Any], now: dict[str, Any], job: Job) -> li
     return differences(saved | {key: now[key] for key in unchanged}, now)
 
 
+def resume_effects(old: Job, new: Job) -> dict[str, str]:
+    """By key, what a resume would make of a change of spec. Files are not read, so their content is left open."""
+    refused = [line.partition(": ")[0] for line in changed_settings(_values(old), _values(new), new)]
+    if new.train.optimizer.schedule != "constant":
+        refused += ["train.steps", "train.epochs"]
+    files = [*_MODEL_KEYS[: 2 + bool(new.algorithm.kl_loss_coef)], "model.chat_template"]
+    files += [f"{key}.path" for key in {*old.sources, *new.sources}]
+    refusal = "a running job will refuse to resume"
+    effects = dict.fromkeys(refused, refusal) | dict.fromkeys(files, f"{refusal} if the files differ")
+    return effects | {"output_root": "the job will not find its earlier results"}
+
+
 def has_default_context(job: Job) -> bool:
     default = with_defaults(with_values(job, {CONTEXT: None})).rollout.max_context_tokens
     return job.rollout.max_context_tokens == default

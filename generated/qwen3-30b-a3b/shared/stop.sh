@@ -1,21 +1,21 @@
 #!/usr/bin/env bash
-# Stops {{ job.name }} on {{ node.name }}, and nothing else.{{ "" if is_upstream else " The job first saves its last whole step." }}
+# Stops qwen3-30b-a3b on one node, and nothing else. The job first saves its last whole step.
 # Usage: stop.sh [--now], where --now saves nothing more
-# Written by vime {{ version }}: change the spec and compile again, rather than this file.
+# Written by vime from the spec: change that and compile again, rather than this file.
 set -euo pipefail
 
-{% if job.container %}
+: "${VIME_NODE:?start the script of this name under nodes/ instead}"
 if [[ $# != 0 && $* != --now ]]; then
 	echo "usage: stop.sh [--now]" >&2
 	exit 2
 fi
-container={{ container_name }}
+container=vime-qwen3-30b-a3b-$VIME_NODE-21000
 found="$(docker ps --all --quiet --filter "name=^${container//./\\.}$")"
 if [[ -z $found ]]; then
-	echo "{{ job.name }} is not running on {{ node.name }}"
+	echo "qwen3-30b-a3b is not running on $VIME_NODE"
 	exit 0
 fi
-echo "waiting for {{ job.name }} to stop on {{ node.name }}" >&2
+echo "waiting for qwen3-30b-a3b to stop on $VIME_NODE" >&2
 # The job says what it is waiting for.
 docker logs --follow --since "$(date +%s.%N)" "$found" >&2 &
 trap 'kill $! 2>/dev/null || true' EXIT
@@ -26,17 +26,10 @@ docker rm "$found" >/dev/null 2>&1 || true
 for _ in {1..300}; do
 	found="$(docker ps --all --quiet --filter "id=$found")"
 	if [[ -z $found ]]; then
-		echo "{{ job.name }} has stopped on {{ node.name }}"
+		echo "qwen3-30b-a3b has stopped on $VIME_NODE"
 		exit 0
 	fi
 	sleep 0.2
 done
 echo "error: the container $container is still there; see: docker inspect $container" >&2
 exit 1
-{% else %}
-{% include "parts/job_dir.sh.j2" %}
-{% if not is_upstream %}
-{% include "parts/require_vime.sh.j2" %}
-{% endif %}
-exec {{ supervisor }} stop --job "$job_dir/job.json" --node {{ node.name | sh }} "$@"
-{% endif %}
