@@ -26,11 +26,11 @@ ON_ITS_TERMINAL = ["sh", "-c", 'exec setsid --ctty "$@" <&1', "sh"]
 ROWS = "".join(json.dumps({"prompt": f"{a}+{b}=?", "label": a + b}) + "\n" for a in range(3) for b in range(6))
 
 
-def wait_for(condition, what, deadline=DEADLINE):
+def wait_for(condition, what, deadline=DEADLINE, interval=0.02):
     end = time.monotonic() + deadline
     while not (result := condition()):
         assert time.monotonic() < end, f"waited in vain for {what}"
-        time.sleep(0.02)
+        time.sleep(interval)
     return result
 
 
