@@ -115,7 +115,7 @@ fail() {
 }
 
 start() {
-	local flags=() word until='' code=0 going_on="the job goes on; use cluster.sh status, or cluster.sh stop"
+	local flags=() word until='' code=0 answer=0 going_on="the job goes on; use cluster.sh status, or cluster.sh stop"
 	for word in "$@"; do
 		if [[ $word == --detach ]]; then until='^vime: starting Ray'; else flags+=("$word"); fi
 	done
@@ -129,13 +129,16 @@ start() {
 		fail "these could not be started, so the others were stopped:$refused"
 	fi
 	remotely "${nodes[0]}" follow "$until" || code=$?
-	((code != 255)) || fail "the connection to the head is lost, but $going_on" 255
-	if [[ -n $until ]] && remotely "${nodes[0]}" is_running; then
-		echo "$going_on"
-	else
+	# However that connection has ended, only the head can say that the job has.
+	remotely "${nodes[0]}" is_running || answer=$?
+	case $answer:$code in
+	0:0) echo "$going_on" ;;
+	1:*)
 		on_all stop_node >"$scratch/ending" || cat "$scratch/ending"
-		exit "$code"
-	fi
+		remotely "${nodes[0]}" exit_as_it_did
+		;;
+	*) fail "the connection to the head is lost, but $going_on" 255 ;;
+	esac
 }
 
 scratch="$(mktemp -d)"
