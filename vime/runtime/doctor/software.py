@@ -49,7 +49,7 @@ def missing_runtime() -> list[str]:
 def check_packages(site: Site) -> Problems:
     job = site.job
     if site.is_outside_container:
-        yield warning("the container's packages are not seen from here", "docker.sh checks them as it starts")
+        yield warning("the container's packages are not seen from here", "they are checked in it, as the job starts")
         return
     if (compiler := site.compiled.vime_version) != __version__:
         yield warning(f"vime {compiler} compiled this job, and {__version__} runs it", "use one version for both")

@@ -26,7 +26,9 @@ class Actor:
     def __init__(self, name: str, compiled: JobFile, node: str, num_devices: int) -> None:
         self.name = f"{name} on {node}"
         self.log = Output.of(compiled.job).logs / f"{node}.log"
-        place = next(n for n in ray.nodes() if n["Alive"] and node_resource(node) in n["Resources"])
+        place = next((n for n in ray.nodes() if n["Alive"] and node_resource(node) in n["Resources"]), None)
+        if not place:
+            raise CrashError(f"{node} has left Ray, so {name} cannot start there; see {self.log}")
         self.address: str = place["NodeManagerAddress"]
         self._handle = _RemoteHolder.options(
             num_cpus=0,
