@@ -188,6 +188,14 @@ def test_an_output_below_a_moved_mount_is_not_made_on_the_host(job, folder):
     assert ((folder / "big/tiny").exists(), (folder / "out").exists()) == (True, False)
 
 
+def test_every_match_of_a_pattern_is_seen(job, folder):
+    (folder / "shards").mkdir()
+    for name in "ab":
+        (folder / f"shards/{name}.jsonl").write_text(name)
+    tiny = job(f"cat {folder}/shards/*", {"data.path": folder / "shards/*.jsonl"})
+    assert tiny.start().assert_succeeds().text == "ab"
+
+
 def test_a_worker_needs_neither_data_nor_hooks(job):
     nodes = [{"name": name, "address": f"10.77.0.{n}", "interface": "lo"} for n, name in enumerate("ab", 1)]
     changes = {"cluster.nodes": nodes, "data.path": "/no/rows.jsonl", "python_path": ["/no/hooks"]}

@@ -85,7 +85,7 @@ def test_set_changes_a_rewards_setting_and_replaces_its_scorer(tmp_path):
 
 def test_a_container_mounts_the_folder_of_a_pattern():
     script = render(make_job(MIXED, DENSE))["shared/docker.sh"]
-    assert "/data/math\n" in script and "/data/code\n" in script and "*.parquet" not in script
+    assert "\nmount_matches '/data/math/**/*.parquet' /data/math\n" in script and " ro /data/code\n" in script
 
 
 def test_published_settings_show_built_in_parts_and_hide_a_parts_url():

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.support.lint import CPU, DENSE, MOE, findings_for, report_for
-from vime.compile.nodes import docker_context
+from vime.compile.render import render
 from vime.spec.families.overrides import overridden
 from vime.spec.families.presets import PRESETS
 from vime.spec.job_file import JobFile
@@ -166,6 +166,5 @@ def test_a_compiled_job_with_a_one_sided_key_still_opens(tmp_path):
 def test_only_the_heads_container_mounts_the_template():
     (spec,) = report_for({"model.chat_template": "/ops/chat.jinja"}, MOE).specs
     compiled = JobFile.of(spec.job)
-    mounted = ["/ops/chat.jinja" in docker_context(compiled, node, [])["read_paths"] for node in compiled.layout.nodes]
-    assert mounted == [True, False]
+    assert "\n[[ $VIME_NODE != @(npu-01) ]] || add_mount ro /ops/chat.jinja\n" in render(spec.job)["shared/docker.sh"]
     assert compiled.layout.trainer[0].node == compiled.layout.head.name  # which reads it for the final model

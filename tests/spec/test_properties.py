@@ -129,7 +129,8 @@ def test_whatever_lints_clean_has_a_sound_layout_and_scripts_that_pass_shellchec
         assert trainer == engines if job.is_colocated else trainer.isdisjoint(engines)
         for name, text in render(job).items():
             if str(name).endswith((".sh", ".sbatch")):
-                scripts.append(tmp_path / f"{len(scripts)}-{Path(name).name}")
+                scripts.append(tmp_path / str(compiled) / name)
+                scripts[-1].parent.mkdir(parents=True, exist_ok=True)
                 scripts[-1].write_text(text, encoding="utf-8")
     shellcheck = Path(sys.executable).with_name("shellcheck")
     result = subprocess.run([shellcheck, "--format=gcc", *scripts], capture_output=True, text=True)

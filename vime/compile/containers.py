@@ -11,7 +11,14 @@ from vime.spec.models import Job
 from vime.spec.models.inputs import is_folder
 from vime.spec.planning import environment
 from vime.spec.planning.layout import NodeLayout
-from vime.spec.planning.paths import ModelNeed, data_paths, imports_policy_loss, models_by_node, path_to_mount
+from vime.spec.planning.paths import (
+    ModelNeed,
+    data_paths,
+    imports_policy_loss,
+    is_pattern,
+    models_by_node,
+    path_to_mount,
+)
 
 # Inside the container.
 HUB_CACHE = "/opt/vime-hub"
@@ -80,12 +87,14 @@ def _paths_of(
     events = job.tracking.tensorboard and job.tracking.tensorboard.path
     written = _not_supplied([job.output, *([events] if events and may_drive else []), *caches], listed)
     modules = job.python_path if imports_policy_loss(compiled, node.name) else ()
+    patterns = _patterns(job) if may_drive else {}
     read = _not_supplied([*folders, *(_driver_inputs(job) if may_drive else modules)], listed)
     return {
         "read_paths": [path for path in read if path not in written],
+        "patterns": [pair for pair in patterns.items() if pair[1] not in written and _not_supplied(pair[1:], listed)],
         "written_folders": written,
         # Mounted where they are present: a rehearsal has a stand-in for each, and runs on a worker too.
-        "rehearsal_paths": _not_supplied([*folders, *_driver_inputs(job), *caches], listed),
+        "rehearsal_paths": _not_supplied([*folders, *_driver_inputs(job), *_patterns(job).values(), *caches], listed),
         "model_folders": [(_on_host(folder, listed), folder) for folder in folders],
     }
 
@@ -102,8 +111,15 @@ def _not_supplied(paths: Iterable[str], listed: list[Mount]) -> list[str]:
 
 
 def _driver_inputs(job: Job) -> list[str]:
-    files = [(without_row_slice if job.runtime == "upstream" else path_to_mount)(path) for _, path in data_paths(job)]
+    files, patterns = [path for _, path in data_paths(job)], _patterns(job)
+    files = [without_row_slice(path) if job.runtime == "upstream" else path for path in files if path not in patterns]
     return [*files, *job.python_path, *filter(None, [job.model.chat_template])]
+
+
+def _patterns(job: Job) -> dict[str, str]:
+    """The data's glob patterns, each with the folder that has all its matches."""
+    paths = () if job.runtime == "upstream" else data_paths(job)
+    return {path: posixpath.normpath(path_to_mount(path)) for _, path in paths if is_pattern(path)}
 
 
 def _on_host(path: str, listed: list[Mount]) -> str:
