@@ -46,7 +46,7 @@ def measure(folder: Path) -> Iterator[Figure]:
     )
     yield _tokens_figure("a 20-turn episode", sequences)
     yield _tokens_figure(
-        "one whose agent edits a result every 5 turns", asyncio.run(_episodes(folder, _Agents(True), 64))
+        "one whose agent edits a result every 5 turns", asyncio.run(_episodes(folder, _Agents(True), NUM_EPISODES))
     )
 
 

@@ -160,7 +160,7 @@ def test_the_examples_with_tools_and_an_agent_rehearse(start, name, said):
 
 
 def test_an_upstream_job_is_refused_before_anything_is_made(capsys):
-    assert main(["rehearse", str(SPECS[0]), "--set", "runtime=upstream"]) == 1
+    assert main(["rehearse", str(SPECS[0].with_name("qwen3-4b.yaml")), "--set", "runtime=upstream"]) == 1
     printed = capsys.readouterr().err
     assert "--set runtime=bundled" in printed
     assert "rehearsing" not in printed
