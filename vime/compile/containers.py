@@ -24,6 +24,9 @@ from vime.spec.planning.paths import (
 HUB_CACHE = "/opt/vime-hub"
 REPORT_FOLDER = "/opt/vime-report"
 
+# After SIGTERM, an update is finished and saved. The supervisor itself gives up on a job that makes no progress.
+STOP_SECONDS = 3600
+
 _DRIVER_DEVICES = ("/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc")
 _DRIVER_PATHS = ("/usr/local/Ascend/driver", "/usr/local/dcmi", "/etc/ascend_install.info")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -72,6 +75,7 @@ def docker_context(compiled: JobFile) -> dict[str, Any]:
         "driver_devices": _DRIVER_DEVICES,
         "driver_paths": _not_supplied(_DRIVER_PATHS, listed),
         "report_folder": REPORT_FOLDER,
+        "stop_seconds": STOP_SECONDS,
         "listed_mounts": listed,
         "passed_variables": dict.fromkeys(_passed_variables(compiled, is_hub_used)),
     }
@@ -87,14 +91,15 @@ def _paths_of(
     events = job.tracking.tensorboard and job.tracking.tensorboard.path
     written = _not_supplied([job.output, *([events] if events and may_drive else []), *caches], listed)
     modules = job.python_path if imports_policy_loss(compiled, node.name) else ()
-    patterns = _patterns(job) if may_drive else {}
-    read = _not_supplied([*folders, *(_driver_inputs(job) if may_drive else modules)], listed)
+    inputs, patterns = _driver_inputs(job)
+    read = _not_supplied([*folders, *(inputs if may_drive else modules)], listed)
+    searched = patterns.items() if may_drive else ()
     return {
         "read_paths": [path for path in read if path not in written],
-        "patterns": [pair for pair in patterns.items() if pair[1] not in written and _not_supplied(pair[1:], listed)],
+        "patterns": [pair for pair in searched if pair[1] not in written and _not_supplied(pair[1:], listed)],
         "written_folders": written,
         # Mounted where they are present: a rehearsal has a stand-in for each, and runs on a worker too.
-        "rehearsal_paths": _not_supplied([*folders, *_driver_inputs(job), *_patterns(job).values(), *caches], listed),
+        "rehearsal_paths": _not_supplied([*folders, *inputs, *patterns.values(), *caches], listed),
         "model_folders": [(_on_host(folder, listed), folder) for folder in folders],
     }
 
@@ -110,16 +115,14 @@ def _not_supplied(paths: Iterable[str], listed: list[Mount]) -> list[str]:
     return [path for path in normal if not any(mount.provides(path) for mount in listed)]
 
 
-def _driver_inputs(job: Job) -> list[str]:
-    files, patterns = [path for _, path in data_paths(job)], _patterns(job)
-    files = [without_row_slice(path) if job.runtime == "upstream" else path for path in files if path not in patterns]
-    return [*files, *job.python_path, *filter(None, [job.model.chat_template])]
-
-
-def _patterns(job: Job) -> dict[str, str]:
-    """The data's glob patterns, each with the folder that has all its matches."""
-    paths = () if job.runtime == "upstream" else data_paths(job)
-    return {path: posixpath.normpath(path_to_mount(path)) for _, path in paths if is_pattern(path)}
+def _driver_inputs(job: Job) -> tuple[list[str], dict[str, str]]:
+    """The plain paths, and the data's glob patterns, each with the folder that has all its matches."""
+    data = [path for _, path in data_paths(job)]
+    others = [*job.python_path, *filter(None, [job.model.chat_template])]
+    if job.runtime == "upstream":
+        return [*map(without_row_slice, data), *others], {}
+    patterns = {path: posixpath.normpath(path_to_mount(path)) for path in data if is_pattern(path)}
+    return [*(path for path in data if path not in patterns), *others], patterns
 
 
 def _on_host(path: str, listed: list[Mount]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from vime.compile.containers import STOP_SECONDS
 from vime.compile.templating import fill
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
@@ -13,8 +14,6 @@ from vime.spec.models.kubernetes import CONTAINER_NAME, Kubernetes, Volume, obje
 from vime.spec.models.values import format_size
 from vime.spec.planning.environment import CONTAINER_JOB_FOLDER
 
-# After SIGTERM, an update is finished and saved. The supervisor itself gives up on a job that makes no progress.
-GRACE_SECONDS = 3600
 POD_FILES = ("start.sh", "shared/launch.sh", "job.json", "runtime-env.json")
 _TEXT_KEYS = {"args", "command", "value", "values", "labels", "annotations", "nodeSelector", "matchLabels"}
 
@@ -118,7 +117,7 @@ def _pod_template(job: Job, settings: Kubernetes) -> Map:
     }
     spec = {
         "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": GRACE_SECONDS,
+        "terminationGracePeriodSeconds": STOP_SECONDS,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
         "containers": [container],
