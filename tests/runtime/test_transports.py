@@ -12,10 +12,11 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.specs import make_job_file
-from vime.runtime.models.export import whole_model
+from vime.runtime.models.checkpoint import trained_shapes
 from vime.runtime.system.errors import JobError
 from vime.runtime.transports import gloo, shared_memory
 from vime.runtime.transports.base import buckets
+from vime.runtime.transports.completeness import whole_model
 from vime.runtime.transports.endpoint import Endpoint
 from vime.runtime.transports.receiver import join_sender, receive_bucket
 
@@ -188,7 +189,7 @@ def write_checkpoint(folder, tied):
 def test_a_whole_model_passes_without_its_tied_output_matrix(tmp_path):
     folder = write_checkpoint(tmp_path, tied=True)
     for _ in range(2):
-        assert [name for name, _ in whole_model(WEIGHTS.items(), folder)] == list(WEIGHTS)
+        assert [name for name, _ in whole_model(WEIGHTS.items(), trained_shapes(folder), folder)] == list(WEIGHTS)
 
 
 @pytest.mark.parametrize(
@@ -202,9 +203,9 @@ def test_a_whole_model_passes_without_its_tied_output_matrix(tmp_path):
 )
 def test_anything_but_the_whole_model_is_refused(tmp_path, extra, complaint):
     with pytest.raises(JobError, match=complaint):
-        list(whole_model([*WEIGHTS.items(), *extra], write_checkpoint(tmp_path, tied=False)))
+        list(whole_model([*WEIGHTS.items(), *extra], trained_shapes(write_checkpoint(tmp_path, tied=False)), tmp_path))
 
 
 def test_a_model_without_safetensors_is_refused(tmp_path):
     with pytest.raises(JobError, match=r"model\.safetensors is missing"):
-        list(whole_model([], tmp_path))
+        trained_shapes(tmp_path)

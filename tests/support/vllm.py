@@ -16,7 +16,8 @@ from tests.support.ranks import free_port
 from tests.support.specs import make_job_file
 from vime.runtime.devices import device_of
 from vime.runtime.engines.pool import EnginePool
-from vime.runtime.models.export import whole_model
+from vime.runtime.models.checkpoint import trained_shapes
+from vime.runtime.transports.completeness import whole_model
 
 # Longer than a block of the KV cache, so that the prefix cache has something to keep.
 PROMPT = [3 + index * 7 % 61 for index in range(150)]
@@ -75,7 +76,9 @@ class Servers:
     def send(self, weights, checked=True):
         for transport in self.transports:
             tensors = weights.items()
-            transport.send(whole_model(tensors, self.first_model) if checked else tensors)
+            transport.send(
+                whole_model(tensors, trained_shapes(self.first_model), self.first_model) if checked else tensors
+            )
 
     def update(self, weights, checked=True):
         async def action(pool):

@@ -11,7 +11,8 @@ from vime.rehearsal.miniature import Miniature
 from vime.runtime.devices.ascend.versions import package_problem
 from vime.spec.backends.engine_args import argument_name
 from vime.spec.models.defaults import with_values
-from vime.spec.models.training import Parallel, Rollout
+from vime.spec.models.rollout import Rollout
+from vime.spec.models.training import Parallel
 from vime.spec.planning.layout import Layout
 
 MAX_SEQUENCES = 8  # an engine's cache is sized for this many full contexts

@@ -5,7 +5,7 @@ import posixpath
 from vime.importers.options import computed
 from vime.importers.verl.overrides import ROLLOUT, Overrides
 from vime.spec.loading.placeholders import placeholder
-from vime.spec.models.training import MAX_CALLS
+from vime.spec.models.rollout import MAX_CALLS
 
 _TURNS = f"{ROLLOUT}.multi_turn"
 

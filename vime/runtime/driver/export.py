@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from vime.runtime.models.checkpoint import trained_shapes
 from vime.runtime.models.config import transformers_config
-from vime.runtime.models.export import whole_model, write_model
+from vime.runtime.models.export import write_model
 from vime.runtime.models.files import model_folder
 from vime.runtime.models.tokenizer import read_chat_template
 from vime.runtime.output.checkpoints.fingerprints import files_fingerprint, is_same_content, model_fingerprint
@@ -18,6 +19,7 @@ from vime.runtime.output.paths import Output
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.results import checkpoints_by_step, contents
 from vime.runtime.trainers.checkpoint.weights import fsdp_weights, megatron_weights
+from vime.runtime.transports.completeness import whole_model
 from vime.spec.job_file import JobFile
 from vime.spec.loading.tree import put
 from vime.spec.models import Job
@@ -60,7 +62,8 @@ def export(
     folder.mkdir(parents=True, exist_ok=True)
     # Inside the folder, which may be a mount point. config.json comes last, so a part is never taken for a model.
     with tempfile.TemporaryDirectory(dir=folder, prefix=_PARTIAL) as partial:
-        write_model(whole_model(tensors, original), job, chat_template, Path(partial), file_bytes)
+        tensors = whole_model(tensors, trained_shapes(original), original)
+        write_model(tensors, job, chat_template, Path(partial), file_bytes)
         for path in sorted(Path(partial).iterdir(), key=lambda path: path.name == "config.json"):
             shutil.move(path, folder)
     return step

@@ -1,21 +1,19 @@
-"""Exports a trainer's weights: writes them as a Hugging Face model, or checks them for a weight sync."""
+"""Writes a trainer's weights as a Hugging Face model."""
 
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from vime.runtime.models.checkpoint import INDEX
 from vime.runtime.models.config import read_config
 from vime.runtime.models.files import model_folder
 from vime.runtime.models.tokenizer import end_of_turn, load_tokenizer, stop_tokens
-from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.system.storage import read_json
 from vime.runtime.transports.base import buckets
@@ -23,7 +21,6 @@ from vime.spec.families.overrides import overridden
 from vime.spec.models import Job
 
 FILE_BYTES = 4 << 30
-_INDEX = "model.safetensors.index.json"
 
 # People publish the final model, and the starting folder may hold anything, so only known files are copied.
 _TOKENIZER_FILES = (
@@ -76,7 +73,7 @@ def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_byt
         total_size += sum(tensor.nbytes for _, tensor in bucket)
         bucket.clear()
     index = {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(weight_map.items()))}
-    _write_json(folder / _INDEX, index)
+    _write_json(folder / INDEX, index)
     return set(weight_map.values())
 
 
@@ -101,39 +98,3 @@ def _generation_config(job: Job, tokenizer: Any) -> dict[str, Any]:
 
 def _write_json(path: Path, data: dict[str, Any]) -> None:
     path.write_text(json.dumps(data, indent=2) + "\n")
-
-
-def whole_model(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Yields `tensors`, and fails unless each weight in `folder` comes once. vLLM accepts an incomplete sync."""
-    missing = dict(_checkpoint_shapes(folder))
-    for name, tensor in tensors:
-        shape = missing.pop(name, None)
-        if shape is None:
-            raise _mismatch(folder, f"{name} is not in it, or came twice")
-        if list(tensor.shape) != shape:
-            raise _mismatch(folder, f"{name} has the shape {list(tensor.shape)} instead of {shape}")
-        yield name, tensor
-    if missing:
-        raise _mismatch(folder, f"they lack {len(missing)} of its tensors, first {min(missing)}")
-
-
-def _mismatch(folder: Path, how: str) -> JobError:
-    return JobError(
-        f"the trainer's weights do not match the engines' checkpoint in {folder}: {how}; "
-        "check that model.path and model.weights are the same architecture"
-    )
-
-
-@cache
-def _checkpoint_shapes(folder: Path) -> dict[str, list[int]]:
-    """Reads the weights' shapes from the files' headers, without the derived tensors that are never sent."""
-    shapes: dict[str, list[int]] = {}
-    weight_map = read_json(folder / _INDEX).get("weight_map", {"": "model.safetensors"})
-    for file in sorted({folder / name for name in weight_map.values()}):
-        if not file.exists():
-            raise JobError(f"{file} is missing; model.path must hold the model's weights as safetensors")
-        with safe_open(file, "pt") as weights:
-            shapes |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
-    if read_config(folder).get("tie_word_embeddings"):
-        shapes.pop("lm_head.weight", None)
-    return {name: shape for name, shape in shapes.items() if not name.endswith("rotary_emb.inv_freq")}

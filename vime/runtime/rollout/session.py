@@ -23,7 +23,7 @@ from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.system.hooks import Hook
 from vime.spec.models import Job
 from vime.spec.models.inputs import EvalSet
-from vime.spec.models.training import Rollout
+from vime.spec.models.rollout import Rollout
 
 REPORT_SECONDS = 0.2
 MAX_REWARD_DEPTH = 8  # a reward may score other samples, but not without an end

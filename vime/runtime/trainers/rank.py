@@ -14,7 +14,8 @@ from vime.runtime.algorithm.functions import POLICY_LOSS
 from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import Floats, MicroBatch, UpdateResult
 from vime.runtime.devices import Device, device_of
-from vime.runtime.models.export import whole_model, write_model
+from vime.runtime.models.checkpoint import trained_shapes
+from vime.runtime.models.export import write_model
 from vime.runtime.models.files import model_folder
 from vime.runtime.models.tokenizer import read_chat_template
 from vime.runtime.system.errors import JobError
@@ -22,6 +23,7 @@ from vime.runtime.system.heartbeat import growth_as_progress, report_progress
 from vime.runtime.system.hooks import add_python_path
 from vime.runtime.trainers.base import Residency, Trainer
 from vime.runtime.trainers.checkpoint import save_blocks
+from vime.runtime.transports.completeness import whole_model
 from vime.runtime.transports.endpoint import Endpoint
 from vime.runtime.transports.rendezvous import collective_timeout, open_store
 from vime.spec.job_file import JobFile
@@ -97,7 +99,8 @@ class TrainerRank:
 
     def send_weights(self) -> None:
         report_progress("sending weights to the engines")
-        self.transport.send(whole_model(self.export(), model_folder(self.compiled.job.model.path)))
+        folder = model_folder(self.compiled.job.model.path)
+        self.transport.send(whole_model(self.export(), trained_shapes(folder), folder))
 
     def keep_on_device(self, what: Residency) -> None:
         self.trainer.offloader.keep_on_device(what)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vime.runtime.system.errors import JobError
 from vime.runtime.transports.endpoint import Endpoint
-from vime.spec.planning.layout import Layout, Slot
+from vime.spec.planning.layout import Layout
 from vime.spec.planning.memory import BUCKET_BYTES
 
 NamedTensors = list[tuple[str, Tensor]]
@@ -51,7 +51,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def ranks_by_engine(layout: Layout) -> list[list[int]]:
     """For each colocated engine, the trainer ranks that share its devices."""
-    slots = [[Slot(node=each.node, device=device) for device in each.devices] for each in layout.engines]
+    slots = [engine.slots for engine in layout.engines]
     if any(slot not in layout.trainer for own in slots for slot in own):
         raise JobError("a colocated engine has no trainer rank on its device; lower rollout.devices")
     return [[layout.trainer.index(slot) for slot in own] for own in slots]

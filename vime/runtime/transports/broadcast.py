@@ -39,7 +39,7 @@ class Broadcast(ABC):
         self.engines = engines
         if not self.is_sender:
             return
-        *offsets, world_size = accumulate((len(engine.devices) for engine in self.layout.engines), initial=1)
+        *offsets, world_size = accumulate((len(engine.slots) for engine in self.layout.engines), initial=1)
         address, port = own_address(), self.layout.ports.weight_sync
         bodies = [sending.connect_body(sending.Group(address, port, offset, world_size)) for offset in offsets]
         with calling(engines, sending.CONNECT, bodies):

@@ -15,7 +15,8 @@ from vime.spec.models.cluster import Cluster, Container, Node, port_range
 from vime.spec.models.inputs import EVAL_SAMPLING, Eval, EvalSet, Rows, Source
 from vime.spec.models.kubernetes import NPU_RESOURCE
 from vime.spec.models.outputs import SaveRollouts
-from vime.spec.models.training import AGENT_PROCESSES_PER_ENGINE, MAX_DEFAULT_AGENT_PROCESSES, Rollout, Train
+from vime.spec.models.rollout import AGENT_PROCESSES_PER_ENGINE, MAX_DEFAULT_AGENT_PROCESSES, Rollout
+from vime.spec.models.training import Train
 from vime.spec.models.values import MAX_COUNT
 
 S = TypeVar("S", bound=Section)

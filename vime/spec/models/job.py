@@ -12,7 +12,8 @@ from vime.spec.models.hardware import HARDWARE, Hardware
 from vime.spec.models.inputs import Data, Eval, Model, Rows, Source
 from vime.spec.models.outputs import Checkpoint, SaveRollouts, Tracking
 from vime.spec.models.rewards import CustomReward, Reward, nested_rewards
-from vime.spec.models.training import Rollout, Train
+from vime.spec.models.rollout import Rollout
+from vime.spec.models.training import Train
 from vime.spec.models.values import (
     ANY_CASE,
     AS_MAP,

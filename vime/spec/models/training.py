@@ -1,4 +1,4 @@
-"""The `rollout` and `train` sections."""
+"""The `train` section."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,87 +11,14 @@ from pydantic import (
     WrapValidator,
 )
 
-from vime.spec.models.base import Section, derived, expected, key, matching, section
-from vime.spec.models.rewards import OnError
+from vime.spec.models.base import Section, derived, expected, key, section
 from vime.spec.models.values import (
     ANY_CASE,
-    DOTTED_PATH,
     MAX_COUNT,
     Arguments,
     Count,
-    FunctionPath,
-    Text,
-    Texts,
-    TopK,
     Total,
 )
-
-GenerateHook = Annotated[str, matching(f"multi_agent|{DOTTED_PATH}", "multi_agent or my_module.my_function")]
-
-AGENT_PROCESSES_PER_ENGINE, MAX_DEFAULT_AGENT_PROCESSES = 32, 512
-MAX_CALLS = 1000  # in an episode. It ends an agent that loops, whose timeout would hardly run
-
-
-class Agent(Section):
-    function: FunctionPath | None = key(None, "`def run(sample, endpoint)`, plain or async, by its dotted path.")
-    command: tuple[Text, ...] | None = key(
-        None, "A program and its arguments, as a list. It gets the row on standard input.", min_length=1
-    )
-    timeout: float = key(1800.0, "Seconds for an episode, without the time that it waits for the model.", gt=0)
-    on_error: OnError = key("fail", "What an episode scores if the agent fails on it. fail ends the job.")
-    processes: int = derived(
-        f"Episodes at once, each in a process on the head. Default: {AGENT_PROCESSES_PER_ENGINE} for each engine, "
-        f"and at most {MAX_DEFAULT_AGENT_PROCESSES}.",
-        ge=1,
-        le=8192,
-    )
-
-
-class Rollout(Section):
-    backend: Annotated[Literal["vllm", "transformers"], ANY_CASE] = derived(
-        "The engine. Default: vllm; transformers on cpu."
-    )
-    devices: Count = derived("Devices that generate. Default: those that training leaves; colocated, its own.")
-    devices_per_engine: Count = key(1, "An engine's tensor parallelism. An engine stays within one node.")
-    prompts_per_step: Count = key(32, "Prompts in a step.")
-    samples_per_prompt: Count = key(8, "Responses to each prompt, which are compared with each other.")
-    max_response_tokens: Count = key(2048, "The longest response. With tools or an agent, that of one call.")
-    max_context_tokens: Total = derived(
-        "The longest prompt and response together. Default: their sum, with eval's response if it is longer."
-    )
-    temperature: float = key(1.0, "The sampling temperature. The trainer divides its logits by it too.", ge=0)
-    top_p: float = key(1.0, "The cumulative probability for nucleus (top-p) sampling.", gt=0, le=1)
-    top_k: TopK = key(0, "Sample among only this many of the likeliest tokens. 0 or -1 is all.")
-    stop: Texts = key((), "Texts that end a response, in evaluations too. The response keeps the text.")
-    memory_fraction: float = key(0.6, "The share of a device's memory that vLLM may use.", gt=0, le=1)
-    expert_parallel: bool = key(False, "Use expert parallelism within an engine.")
-    eager: bool = key(True, "Run vLLM without graphs, whose replay has failed after weight updates.")
-    generate: GenerateHook | None = key(
-        None, "How a sample is made: multi_agent, or a function's dotted path. Default: one call."
-    )
-    generate_args: Arguments = key({}, "Settings for `generate`, which reads them from `args`.")
-    tools: tuple[FunctionPath, ...] = key((), "Python functions that the model may call, by their dotted paths.")
-    max_turns: int = key(8, "With `tools`: the most replies of the model in an episode.", ge=1, le=MAX_CALLS)
-    agent: Agent | None = key(None, "An agent that calls the model through an OpenAI-compatible endpoint.")
-    engine_args: Arguments = key({}, "More arguments for the engine. One that vime derives is refused.")
-
-    @property
-    def has_conversations(self) -> bool:
-        return bool(self.tools or self.agent)
-
-    @property
-    def is_multi_turn(self) -> bool:
-        """Whether an episode may call the model several times, and so fill the whole context."""
-        return bool(self.generate) or self.has_conversations
-
-    @property
-    def tool_names(self) -> list[str]:
-        return [path.rpartition(".")[2] for path in self.tools]
-
-    @property
-    def functions(self) -> list[str]:
-        """Those that make an episode."""
-        return [*filter(None, [self.generate, self.agent.function if self.agent else None]), *self.tools]
 
 
 def _auto_is_unset(value: Any) -> Any:

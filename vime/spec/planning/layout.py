@@ -30,6 +30,11 @@ class EngineLayout(Section):
     devices: tuple[int, ...]
     port: int
 
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        """All of the engine's devices, in the order of its workers' ranks."""
+        return tuple(Slot(node=self.node, device=device) for device in self.devices)
+
 
 class PortLayout(Section):
     # On the head.

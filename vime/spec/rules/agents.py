@@ -2,7 +2,7 @@
 
 from vime.spec.models import Job
 from vime.spec.models.rewards import FROM_AGENT
-from vime.spec.models.training import Rollout
+from vime.spec.models.rollout import Rollout
 from vime.spec.rules.base import Problems, error, rule, warning
 
 

@@ -20,7 +20,7 @@ from vime.spec.backends.upstream import known_flags
 from vime.spec.findings import nearest
 from vime.spec.loading.other_names import key_for, missing_feature
 from vime.spec.models import Job
-from vime.spec.models.training import Rollout
+from vime.spec.models.rollout import Rollout
 from vime.spec.planning.layout import divisors, first_engine_slot
 from vime.spec.rules.base import Problems, either, error, rule, warning
 from vime.spec.rules.placement import colocated_devices

@@ -14,7 +14,7 @@ from vime.runtime.rollout.hook_args import HookArgs
 from vime.runtime.rollout.sampling import SamplingParams
 from vime.runtime.rollout.session import Session
 from vime.runtime.sample import Episode, Sample
-from vime.spec.models.training import MAX_CALLS
+from vime.spec.models.rollout import MAX_CALLS
 
 _LONG_TEXT = 50_000  # characters, which take about 30 ms to tokenize
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -44,10 +44,20 @@ def _attention(
 AttentionInterface.register("vime_packed", _attention)
 
 
+class ShardedWeight(NamedTuple):
+    """A tensor for the engines. Each rank has equally many of its rows, until none are left."""
+
+    name: str  # `checkpoint_views` splits a stack of experts
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # as it is sent
+    shard: Callable[[], Tensor]  # this rank's rows, in float32. It may be a collective, so all ranks call it
+
+
 class Policy(nn.Module):
     def __init__(self, job: Job, device: Device, ulysses: Ulysses) -> None:
         super().__init__()
         self.device, self.ulysses, self.temperature = device, ulysses, job.rollout.temperature
+        self.dtype = getattr(torch, job.model.dtype)
         with torch.device("meta"):
             self.lm = AutoModelForCausalLM.from_config(
                 _config(job), dtype=torch.float32, attn_implementation="vime_packed", experts_implementation="eager"
@@ -61,6 +71,10 @@ class Policy(nn.Module):
         output = self.lm.model(pack.tokens[None], position_ids=pack.positions[None], use_cache=False, attend=attend)
         hidden = output.last_hidden_state[0, pack.predicting]
         return pack.score(hidden, self.lm.lm_head.weight, self.temperature)
+
+    def weights(self) -> list[ShardedWeight]:
+        named = self.lm.named_parameters()
+        return [ShardedWeight(name, tuple(each.shape), self.dtype, partial(local, each)) for name, each in named]
 
     def _attend(self, pack: Pack, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key, value = map(self.ulysses.split_heads, (query, key, value))

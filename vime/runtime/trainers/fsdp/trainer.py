@@ -13,10 +13,10 @@ from torch.distributed.fsdp import FSDPModule
 from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import Floats, MicroBatch, UpdateResult, sum_terms
 from vime.runtime.devices import Device
-from vime.runtime.models.loading import checkpoint_views
 from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.trainers.checkpoint import load_blocks
 from vime.runtime.trainers.checkpoint.planners import Block
+from vime.runtime.trainers.fsdp.export import export
 from vime.runtime.trainers.fsdp.policy import local, sharded_policy
 from vime.runtime.trainers.fsdp.ulysses import Ulysses
 from vime.runtime.trainers.offload import Offloader, Part
@@ -100,23 +100,9 @@ class FsdpTrainer:
                 gradient.mul_(limit / (norm + 1e-6))
         return norm
 
-    @torch.no_grad()
     def export(self) -> Iterator[tuple[str, Tensor]]:
-        dtype = getattr(torch, self.job.model.dtype)
-        for name, parameter in self.parameters.items():
-            yield from checkpoint_views(name, self._gather(parameter, dtype))
-
-    def _gather(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
-        num_ranks, shard = dist.get_world_size(), local(parameter)
-        if num_ranks == 1:
-            may_be_freed = self.job.is_colocated or self.job.train.offload.parameters  # by offloading
-            return shard.to(self.device.torch_device, dtype, copy=may_be_freed)
-        shard_length = math.ceil(len(parameter) / num_ranks)
-        padded = torch.empty(shard_length, *shard.shape[1:], dtype=dtype, device=self.device.torch_device)
-        padded[: len(shard)] = shard
-        whole = padded.new_empty(shard_length * num_ranks, *shard.shape[1:])
-        dist.all_gather(list(whole.chunk(num_ranks)), padded)
-        return whole[: len(parameter)]
+        may_be_freed = self.job.is_colocated or self.job.train.offload.parameters
+        return export(self.policy.weights(), self.device.torch_device, copy=may_be_freed)
 
     def _device_tensors(self, part: Part) -> Iterable[Tensor]:
         offload = self.job.train.offload

@@ -1,7 +1,6 @@
 """Loads Hugging Face weights into a sharded model and exports them again, with Bridge's mappings."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from vime.spec.families import FAMILIES
 from vime.spec.families.megatron import shape_settings, tensor_shape
 
 EMBEDDING = "model.embed_tokens.weight"
-_BY_VOCABULARY = (EMBEDDING, "lm_head.weight")
+BY_VOCABULARY = (EMBEDDING, "lm_head.weight")
 
 
 class HuggingFaceWeights:
@@ -67,7 +66,7 @@ class HuggingFaceWeights:
             raise self._lacks(name) from None
         if (found := list(tensor.shape)) != (wanted := tensor_shape(self.config, name)):
             raise JobError(f"{name} is {found} in {self.folder}, but config.json makes it {wanted}")
-        return pad(tensor, (0, 0, 0, model.vocab_size - len(tensor))) if name in _BY_VOCABULARY else tensor
+        return pad(tensor, (0, 0, 0, model.vocab_size - len(tensor))) if name in BY_VOCABULARY else tensor
 
     def _lacks(self, name: str) -> JobError:
         return JobError(f"cannot read {name} from {self.folder}; is the download whole?")
@@ -91,10 +90,7 @@ class HuggingFaceWeights:
                     raise self._lacks(name)
         return sorted(tasks, key=place)
 
-    def export(self, tasks: list[Any], copy: bool) -> Iterator[tuple[str, Tensor]]:
-        for task in tasks:
-            weight = None if task.param_weight is None else task.param_weight.detach()
-            for name, tensor in task.mapping.megatron_to_hf(weight, task.megatron_module).items():
-                unpadded = tensor[: self.config.vocab_size] if name in _BY_VOCABULARY else tensor
-                # An unsharded one is a view of the buffer that holds all of the weights, which offloading frees.
-                yield name, unpadded.clone(memory_format=torch.contiguous_format) if copy else unpadded
+
+def current_weight(task: Any) -> Tensor | None:
+    """This rank's shard of a task's weight, as the model computes with it. None on another stage."""
+    return None if task.param_weight is None else task.param_weight.detach()

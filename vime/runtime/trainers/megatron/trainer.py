@@ -16,6 +16,7 @@ from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.trainers.checkpoint import load_blocks
 from vime.runtime.trainers.checkpoint.planners import Block
 from vime.runtime.trainers.megatron.checkpoint import find_torch_dist, load_torch_dist_weights, slices_of
+from vime.runtime.trainers.megatron.export import export
 from vime.runtime.trainers.megatron.hugging_face import HuggingFaceWeights
 from vime.runtime.trainers.megatron.optimizer import ShardedAdamW
 from vime.runtime.trainers.megatron.provider import make_provider, refusing_bad_settings
@@ -74,7 +75,8 @@ class MegatronTrainer:
         return UpdateResult(grad_norm, terms, [log_probs for log_probs, _ in results])
 
     def export(self) -> Iterator[tuple[str, Tensor]]:
-        return self.original.export(self.export_tasks, copy=self.job.is_colocated or self.job.train.offload.parameters)
+        may_be_freed = self.job.is_colocated or self.job.train.offload.parameters
+        return export(self.export_tasks, self.vocab_size, copy=may_be_freed)
 
     def blocks(self) -> list[Block]:
         return self._blocks
