@@ -103,6 +103,6 @@ def update_parallel_experts(is_repaired):
     group = SimpleNamespace(broadcast=lambda tensor, src, stream=None: tensor.view(torch.float32).fill_(next(sent)))
     worker.weight_transfer_engine.model_update_group = group
     worker.start_weight_update()
-    worker.update_weights(**sending.hccl_body([(name, torch.zeros(HIDDEN)) for name in "01"], buffer_bytes=1))
+    worker.update_weights(sending.hccl_fields([(name, torch.zeros(HIDDEN)) for name in "01"], buffer_bytes=1))
     worker.finish_weight_update()
     return values(worker.model_runner.model)

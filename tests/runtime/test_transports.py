@@ -19,6 +19,8 @@ from vime.runtime.transports.base import buckets
 from vime.runtime.transports.completeness import whole_model
 from vime.runtime.transports.endpoint import Endpoint
 from vime.runtime.transports.receiver import join_sender, receive_bucket
+from vime.runtime.transports.vllm_api.sending import own_fields
+from vime.spec.planning.layout import EngineLayout, Slot
 
 WEIGHTS = {
     "model.embed_tokens.weight": torch.arange(32.0).reshape(8, 4),
@@ -63,7 +65,7 @@ class Routes(BaseHTTPRequestHandler):
         engine, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/update_weights":
             engine.num_updates += 1
-            at_once(lambda worker: engine.load(worker, **body["update_info"]), len(engine.workers))
+            at_once(lambda worker: engine.load(worker, **own_fields(body["update_info"], worker)), len(engine.workers))
         else:
             engine.groups = at_once(lambda worker: join_sender(body["init_info"], worker), len(engine.workers))
         self.send_response(200)
@@ -151,6 +153,21 @@ def test_the_next_bucket_is_gathered_while_the_engines_load_the_last(engines):
     transport.connect([engine.endpoint for engine in engines])
     transport.send(export())
     assert waits == [True] * 4  # two buckets for two workers, all loaded by the time that `send` returns
+
+
+def test_workers_on_two_nodes_each_read_the_memory_of_a_rank_on_their_own(engines, monkeypatch):
+    slots = (Slot(node="a", device=0), Slot(node="b", device=0))
+    monkeypatch.setattr(EngineLayout, "slots", slots)
+    compiled = two_engines_of_two_devices("colocated")
+    layout = compiled.layout.model_copy(update={"trainer": slots, "engines": compiled.layout.engines[:1]})
+
+    def run_rank(rank):
+        transport = shared_memory.SharedMemoryHandles(compiled.model_copy(update={"layout": layout}), rank, 1)
+        transport.connect([engines[0].endpoint])
+        transport.send((name, torch.tensor([rank])) for name in "ab")
+
+    at_once(run_rank, 2)
+    assert engines[0].workers == [{"a": 0, "b": 0}, {"a": 1, "b": 1}]
 
 
 def test_a_colocated_engine_that_no_rank_would_serve_is_refused():

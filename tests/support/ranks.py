@@ -5,12 +5,18 @@ They are forked from a server that has imported the libraries once, which makes 
 
 import multiprocessing
 import os
+import queue
 import socket
+import threading
 import traceback
 import zlib
 from multiprocessing.connection import wait
+from pathlib import Path
 
+from vime.runtime.devices import device_of
+from vime.runtime.models.checkpoint import trained_shapes
 from vime.runtime.trainers.rank import TrainerRank
+from vime.runtime.transports.completeness import whole_model
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preload"])
@@ -40,6 +46,41 @@ def _serve(compiled, rank, pipe):
 def _export(actor):
     """Copies first: torch can never again free a storage that NumPy has seen."""
     return {name: tensor.float().clone().numpy(force=True) for name, tensor in actor.export()}
+
+
+class ThreadedSenders:
+    """Every trainer rank's transport, without a trainer. They wait for each other, so each call runs in threads."""
+
+    def __init__(self, compiled, endpoints, bucket_bytes):
+        self.folder = Path(compiled.job.model.path)
+        ranks = enumerate(compiled.layout.trainer)
+        self.transports = [device_of(compiled, slot.node).transport(rank) for rank, slot in ranks]
+        for transport in self.transports:
+            transport.bucket_bytes = bucket_bytes
+        self._each(lambda transport: transport.connect(endpoints))
+
+    def send(self, weights, checked=True):
+        def send(transport):
+            tensors = weights.items()
+            transport.send(whole_model(tensors, trained_shapes(self.folder), self.folder) if checked else tensors)
+
+        self._each(send)
+
+    def _each(self, function):
+        """Raises the first error. The ranks that it leaves waiting are daemons."""
+        results = queue.Queue()
+
+        def run(transport):
+            try:
+                results.put(function(transport))
+            except Exception as error:
+                results.put(error)
+
+        for transport in self.transports:
+            threading.Thread(target=run, args=(transport,), daemon=True).start()
+        for _ in self.transports:
+            if error := results.get(timeout=DEADLINE):
+                raise error
 
 
 class ForkedRanks:

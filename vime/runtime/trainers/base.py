@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vime.runtime.trainers.offload import Offloader
 
 Residency = Literal["everything", "weights", "nothing"]  # what a trainer keeps on its device
+Export = Iterator[tuple[str, "Tensor"]]
 
 
 class Trainer(Protocol):
@@ -34,7 +35,7 @@ class Trainer(Protocol):
     def update(self, batches: list[MicroBatch], loss: Loss, lr: float) -> UpdateResult:
         """Makes one optimizer step. If the gradient is not finite, the weights are left as they were."""
 
-    def export(self) -> Iterator[tuple[str, "Tensor"]]:
+    def export(self) -> Export:
         """Yields the unsharded weights in the model's dtype, one at a time, under their Hugging Face names.
 
         Every rank gets them all, and must iterate to the end. A tied output matrix is left out.

@@ -60,6 +60,7 @@ class TrainerRank:
     def start(self, first_rank_address: str) -> int:
         """Joins the other ranks and loads the model. Returns this rank's replica."""
         job, layout = self.compiled.job, self.compiled.layout
+        self.first_rank_address = first_rank_address
         report_progress("starting the trainer")
         # For the final model. It is read now, since the file may change while the job runs.
         self.chat_template = read_chat_template(job.model) if self.rank == 0 else None
@@ -95,7 +96,7 @@ class TrainerRank:
 
     def connect(self, engines: list[Endpoint]) -> None:
         self.transport = self.device.transport(self.rank)
-        self.transport.connect(engines)
+        self.transport.connect(engines, self.first_rank_address)
 
     def send_weights(self) -> None:
         report_progress("sending weights to the engines")

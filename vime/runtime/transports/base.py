@@ -1,4 +1,4 @@
-"""The Transport protocol, and the bucketing and placement helpers that transports share."""
+"""The Transport protocol, and the bucketing that transports share."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,9 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from vime.runtime.system.errors import JobError
 from vime.runtime.transports.endpoint import Endpoint
-from vime.spec.planning.layout import Layout
 from vime.spec.planning.memory import BUCKET_BYTES
 
 NamedTensors = list[tuple[str, Tensor]]
@@ -22,7 +20,7 @@ _WITHIN_BLOCK = re.compile(r"(?:(?<=\.self_attn)|(?<=\.mlp))\..*")
 class Transport(Protocol):
     """The sending side. Every trainer rank has one, and calls it at the same time."""
 
-    def connect(self, engines: list[Endpoint]) -> None:
+    def connect(self, engines: list[Endpoint], first_rank_address: str = "127.0.0.1") -> None:
         """Connects to the engines, once all are up. `engines` is in the layout's order."""
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -47,11 +45,3 @@ def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int = BUCKET_BYTES) ->
 def as_bytes(tensor: Tensor) -> Tensor:
     """A flat view of a contiguous tensor."""
     return tensor.detach().view(-1).view(torch.uint8)
-
-
-def ranks_by_engine(layout: Layout) -> list[list[int]]:
-    """For each colocated engine, the trainer ranks that share its devices."""
-    slots = [engine.slots for engine in layout.engines]
-    if any(slot not in layout.trainer for own in slots for slot in own):
-        raise JobError("a colocated engine has no trainer rank on its device; lower rollout.devices")
-    return [[layout.trainer.index(slot) for slot in own] for own in slots]

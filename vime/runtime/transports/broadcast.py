@@ -7,7 +7,6 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from vime.runtime.system.environment import own_address
 from vime.runtime.transports.base import NamedTensors, buckets
 from vime.runtime.transports.endpoint import Endpoint, calling
 from vime.runtime.transports.vllm_api import sending
@@ -28,19 +27,19 @@ class Broadcast(ABC):
     def open_group(self, address: str, port: int, world_size: int) -> None:
         """Joins as rank 0, and blocks until all others have."""
 
-    def update_body(self, bucket: NamedTensors) -> sending.Body:
-        """The request that tells the engines to receive a bucket."""
-        return sending.update_body(bucket)
+    def fields(self, bucket: NamedTensors) -> sending.Body:
+        """What a worker needs to receive a bucket."""
+        return sending.tensor_fields(bucket)
 
     @abstractmethod
     def broadcast(self, bucket: NamedTensors) -> None: ...
 
-    def connect(self, engines: list[Endpoint]) -> None:
+    def connect(self, engines: list[Endpoint], first_rank_address: str = "127.0.0.1") -> None:
         self.engines = engines
         if not self.is_sender:
             return
         *offsets, world_size = accumulate((len(engine.slots) for engine in self.layout.engines), initial=1)
-        address, port = own_address(), self.layout.ports.weight_sync
+        address, port = first_rank_address, self.layout.ports.weight_sync
         bodies = [sending.connect_body(sending.Group(address, port, offset, world_size)) for offset in offsets]
         with calling(engines, sending.CONNECT, bodies):
             self.open_group(address, port, world_size)
@@ -50,7 +49,7 @@ class Broadcast(ABC):
             # The other ranks take part in gathering each tensor, and then drop it.
             for bucket in buckets((item for item in tensors if self.is_sender), self.bucket_bytes):
                 loading.close()  # the engines loaded the last bucket while this one was gathered
-                bodies = [self.update_body(bucket)] * len(self.engines)
+                bodies = [sending.update_body([self.fields(bucket)])] * len(self.engines)
                 loading.enter_context(calling(self.engines, sending.UPDATE, bodies))
                 self.broadcast(bucket)
                 bucket.clear()

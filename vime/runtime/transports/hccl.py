@@ -18,8 +18,8 @@ class HcclBroadcast(Broadcast):
         if self.group.disabled:  # its broadcasts would do nothing, and the engines would load empty tensors
             raise JobError("vLLM-Ascend cannot load libhccl.so; check cluster.cann_path and HCCL_SO_PATH")
 
-    def update_body(self, bucket: NamedTensors) -> sending.Body:
-        return sending.hccl_body(bucket, self.bucket_bytes)
+    def fields(self, bucket: NamedTensors) -> sending.Body:
+        return sending.hccl_fields(bucket, self.bucket_bytes)
 
     def broadcast(self, bucket: NamedTensors) -> None:
         parts = [as_bytes(tensor) for _, tensor in bucket]

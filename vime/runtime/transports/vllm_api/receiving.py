@@ -11,9 +11,24 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 
 from vime.runtime.transports.base import NamedTensors
 from vime.runtime.transports.receiver import join_sender, receive_bucket, receive_in_place
-from vime.runtime.transports.vllm_api.sending import packed_runs
+from vime.runtime.transports.vllm_api.sending import own_fields, packed_runs
 
 LoadWeights = Callable[[NamedTensors], None]
+
+
+def worker_index(parallel_config: Any) -> int:
+    """A worker's place among its engine's `slots`. vLLM counts ranks within each data-parallel replica."""
+    return int(parallel_config.data_parallel_index * parallel_config.world_size + parallel_config.rank)
+
+
+class OwnWeights:
+    """A base of vime's vLLM workers, before vLLM's own class. It takes this worker's part of each request."""
+
+    vllm_config: Any
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        fields = own_fields(update_info, worker_index(self.vllm_config.parallel_config))
+        super().update_weights(fields)  # type: ignore[misc]
 
 
 @dataclass
@@ -32,7 +47,7 @@ class CpuReceiver(WeightTransferEngine):
     weights: dict[str, torch.Tensor] | None = None  # set by a worker that needs no loader
 
     def init_transfer_engine(self, fields: dict[str, Any]) -> None:
-        self.group = join_sender(fields, self.parallel_config.rank)
+        self.group = join_sender(fields, worker_index(self.parallel_config))
 
     def receive_weights(self, update: Update, load_weights: LoadWeights) -> None:
         if self.weights:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ UPDATE = "/update_weights"
 FINISH = "/finish_weight_update"
 
 START_BODY = {"is_checkpoint_format": True}  # tensors have Hugging Face's names and shapes
+_BY_WORKER = "by_worker"
 
 
 @dataclass
@@ -45,9 +46,9 @@ def open_hccl_group(address: str, port: int, world_size: int) -> Any:
     return HCCLWeightTransferEngine.trainer_init(group)
 
 
-def hccl_body(bucket: NamedTensors, buffer_bytes: int) -> Body:
-    """The update for a bucket that is broadcast in `packed_runs`."""
-    return update_body(bucket, packed=True, packed_buffer_size_bytes=buffer_bytes)
+def hccl_fields(bucket: NamedTensors, buffer_bytes: int) -> Body:
+    """The fields for a bucket that is broadcast in `packed_runs`."""
+    return tensor_fields(bucket) | {"packed": True, "packed_buffer_size_bytes": buffer_bytes}
 
 
 def packed_runs(sizes: Sequence[int], buffer_bytes: int) -> Iterator[slice]:
@@ -60,22 +61,33 @@ def packed_runs(sizes: Sequence[int], buffer_bytes: int) -> Iterator[slice]:
             start, total = stop, 0
 
 
-def npu_ipc_body(bucket: NamedTensors) -> Body:
-    """The update for a bucket in one buffer. `with_ipc_handles` completes it for each engine."""
-    return update_body(bucket, packed=True, tensor_sizes=[tensor.nbytes for _, tensor in bucket])
+def npu_ipc_fields(bucket: NamedTensors, handle: Any, address: str, device: int) -> Body:
+    """The fields for a bucket in one buffer. A worker takes only a handle that names its own node and device."""
+    return tensor_fields(bucket) | {
+        "packed": True,
+        "tensor_sizes": [tensor.nbytes for _, tensor in bucket],
+        "ipc_handles_pickled": base64.b64encode(pickle.dumps({f"{address}-{device}": handle})).decode(),
+    }
 
 
-def with_ipc_handles(body: Body, handles: Mapping[int, Any], address: str) -> Body:
-    """Adds IPC handles, which are keyed by their device's id on the node at `address`."""
-    pickled = pickle.dumps({f"{address}-{device}": handle for device, handle in handles.items()})
-    return {"update_info": body["update_info"] | {"ipc_handles_pickled": base64.b64encode(pickled).decode()}}
-
-
-def update_body(bucket: NamedTensors, **fields: Any) -> Body:
-    """Lists a bucket's tensors, with a backend's further fields."""
-    tensors = {
+def tensor_fields(bucket: NamedTensors) -> Body:
+    return {
         "names": [name for name, _ in bucket],
         "dtype_names": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
         "shapes": [list(tensor.shape) for _, tensor in bucket],
     }
-    return {"update_info": tensors | fields}
+
+
+def update_body(by_worker: Sequence[Body]) -> Body:
+    """The body for UPDATE, from each worker's fields."""
+    return {"update_info": _for_workers(by_worker)}
+
+
+def _for_workers(by_worker: Sequence[Body]) -> Body:
+    """vLLM gives all workers the same fields. Where they differ, vime's workers take theirs with `own_fields`."""
+    return by_worker[0] if all(each == by_worker[0] for each in by_worker) else {_BY_WORKER: by_worker}
+
+
+def own_fields(fields: Body, worker: int) -> Body:
+    """`worker` counts through all of an engine's devices."""
+    return dict(fields[_BY_WORKER][worker]) if _BY_WORKER in fields else fields

@@ -11,10 +11,10 @@ from vllm_ascend.worker.worker import NPUWorker
 
 from vime.runtime.devices.ascend.vllm.sampling import BatchedSampler
 from vime.runtime.devices.vllm_log_probs import report_log_probs_before_truncation
-from vime.runtime.transports.vllm_api.receiving import load_buckets_at_once
+from vime.runtime.transports.vllm_api.receiving import OwnWeights, load_buckets_at_once
 
 
-class AscendWorker(NPUWorker):
+class AscendWorker(OwnWeights, NPUWorker):
     def load_model(self) -> None:
         super().load_model()
         report_log_probs_before_truncation(self.model_runner.sampler)

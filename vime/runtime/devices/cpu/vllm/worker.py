@@ -11,6 +11,10 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vime.runtime.devices.cpu.vllm.experts import LocalExperts
 from vime.runtime.devices.cpu.vllm.patches import RENDEZVOUS_VARIABLE
 from vime.runtime.devices.vllm_log_probs import report_log_probs_before_truncation
+from vime.runtime.transports.vllm_api.receiving import OwnWeights
+
+# vLLM's loader for these only fuses layers and pads the vocabulary. Other loaders also rename or rearrange weights.
+_PLAINLY_LOADED = ("llama", "qwen2", "qwen3")
 
 
 class _DiscardedGenerator(torch.Generator):
@@ -21,7 +25,7 @@ class _DiscardedGenerator(torch.Generator):
         return self
 
 
-class StandInWorker(CPUWorker):
+class StandInWorker(OwnWeights, CPUWorker):
     def __init__(self, vllm_config: Any, **placement: Any) -> None:
         # With no size given, vLLM requires the whole fraction to be free, though little of it may be needed.
         cache = vllm_config.cache_config
@@ -67,8 +71,9 @@ class StandInWorker(CPUWorker):
     def start_weight_update(self, is_checkpoint_format: bool = True) -> None:
         """Receives an unsharded dense model in place. vLLM's layerwise reload would copy each weight twice."""
         model, config = self.get_model(), self.model_config
+        is_plain = config.hf_config.model_type in _PLAINLY_LOADED
         is_repacked = config.quantization or not all(parameter.numel() for parameter in model.parameters())
-        is_in_place = self.parallel_config.world_size == 1 and not config.is_moe and not is_repacked
+        is_in_place = is_plain and self.parallel_config.world_size == 1 and not is_repacked
         self.weight_transfer_engine.weights = dict(_checkpoint_views(model)) if is_in_place else None
         super().start_weight_update(is_checkpoint_format and not is_in_place)
 
