@@ -152,6 +152,6 @@ def test_the_tables_version_is_the_one_that_jobs_run():
 def test_lint_knows_the_arguments_that_a_device_adds(base, width):
     compiled = make_job_file({"rollout.backend": "vllm", "rollout.devices_per_engine": width} | COLOCATED, base)
     job, engine = compiled.job, compiled.layout.engines[0]
-    launch = ascend_vllm.vllm_launch(job, engine) if base is DENSE else cpu_vllm.vllm_launch(compiled, engine)
+    launch = ascend_vllm.vllm_launch(job, engine) if base is DENSE else cpu_vllm.vllm_launch(compiled, engine.node)
     assert launch.vllm_args.keys() - DERIVED_ENGINE_ARGS.keys() == arguments_of_device(job)
     assert launch.vllm_args.keys() <= vllm_arguments(job).keys()

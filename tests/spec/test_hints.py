@@ -97,10 +97,10 @@ def test_an_engine_that_does_not_fit_is_advised_only_what_makes_it_fit(model):
     assert followed
 
 
-def test_an_engine_with_a_whole_node_is_not_told_to_grow():
+def test_an_engine_that_the_whole_cluster_cannot_hold_is_not_told_to_grow():
     changes = {"model.path": "/models/Qwen3-235B-A22B", "rollout.devices_per_engine": 8, "cluster.hardware": "a2-32g"}
     (found,) = [each for each in findings_for(changes, MOE) if each.rule == "engine-memory"]
-    assert "devices_per_engine" not in found.hint and "--suggest" not in found.hint and "larger nodes" in found.hint
+    assert "devices_per_engine" not in found.hint and "--suggest" not in found.hint and "add nodes" in found.hint
 
 
 def test_an_engine_that_needs_more_devices_is_sent_to_a_plan_that_has_them():

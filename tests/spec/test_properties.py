@@ -84,7 +84,7 @@ def test_any_value_at_any_key_never_gives_a_traceback(tmp_path):
         DENSE | {"model": {"path": "/m", "architecture": PRESETS["qwen3-30b-a3b"].config}},
     )
     paths = [write_spec(tmp_path / f"{index}.yaml", base=base) for index, base in enumerate(bases)]
-    for _ in range(1200):
+    for _ in range(1600):
         overrides = [f"{rng.choice(keys)}={rng.choice(VALUES)}" for _ in range(rng.randint(1, 2))]
         clean += go_all_the_way(rng.choice(paths), overrides)
     assert 50 < clean < 1000
@@ -124,7 +124,7 @@ def test_whatever_lints_clean_has_a_sound_layout_and_scripts_that_pass_shellchec
         compiled, job = compiled + 1, report.specs[0].job
         layout = Layout.of(job)
         trainer = {(slot.node, slot.device) for slot in layout.trainer}
-        engines = {(engine.node, device) for engine in layout.engines for device in engine.devices}
+        engines = {(slot.node, slot.device) for engine in layout.engines for slot in engine.slots}
         assert (len(trainer), len(engines)) == (job.train.devices, job.rollout.devices)
         assert trainer == engines if job.is_colocated else trainer.isdisjoint(engines)
         for name, text in render(job).items():

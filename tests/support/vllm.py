@@ -12,12 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.engines import running_engines
 from tests.support.models import make_model
-from tests.support.ranks import free_port
+from tests.support.ranks import ThreadedSenders, free_port
 from tests.support.specs import make_job_file
-from vime.runtime.devices import device_of
 from vime.runtime.engines.pool import EnginePool
-from vime.runtime.models.checkpoint import trained_shapes
-from vime.runtime.transports.completeness import whole_model
+from vime.runtime.system.environment import SCRATCH_VARIABLE
 
 # Longer than a block of the KV cache, so that the prefix cache has something to keep.
 PROMPT = [3 + index * 7 % 61 for index in range(150)]
@@ -34,7 +32,8 @@ def vllm_job(folder, model_type="qwen3", changes=None, **shape):
         "stall_timeout": 400,
     }
     compiled = make_job_file(job | (changes or {}))
-    ports = compiled.layout.ports.model_copy(update={"weight_sync": free_port()})
+    names = ("weight_sync", "engine_rendezvous", "engine_handshake")
+    ports = compiled.layout.ports.model_copy(update={name: free_port() for name in names})
     return compiled.model_copy(update={"layout": compiled.layout.model_copy(update={"ports": ports})})
 
 
@@ -49,6 +48,8 @@ def serving(folder, model_type="qwen3", changes=None, **shape):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        (scratch := folder / "scratch").mkdir()
+        patch.setenv(SCRATCH_VARIABLE, str(scratch))  # for rendezvous files, as under a supervisor
         with running_engines(compiled) as hosts:
             yield Servers(compiled, hosts, new_model)
 
@@ -56,29 +57,22 @@ def serving(folder, model_type="qwen3", changes=None, **shape):
 class Servers:
     def __init__(self, compiled, hosts, new_model):
         self.compiled, self.hosts, self.new_model = compiled, hosts, new_model
-        self.endpoints = [host.endpoint for host in hosts]
+        self.endpoints = [host.endpoint for host in hosts if not host.node_rank]
         self.first_model = Path(compiled.job.model.path)
-        device = device_of(compiled, compiled.layout.head.name)
-        self.transports = [device.transport(rank) for rank in range(len(compiled.layout.trainer))]
-        for transport in self.transports:
-            transport.bucket_bytes = 20_000  # several to a layer
-            transport.connect(self.endpoints)
+        self.senders = ThreadedSenders(compiled, self.endpoints, bucket_bytes=20_000)  # several to a layer
 
     def run(self, action, endpoints=None):
         """The result of an async function of a pool."""
 
         async def with_pool():
-            async with EnginePool(endpoints or self.endpoints) as pool:
+            ranks = self.compiled.job.rollout.data_parallel
+            async with EnginePool(endpoints or self.endpoints, data_parallel=ranks) as pool:
                 return await action(pool)
 
         return asyncio.run(with_pool())
 
     def send(self, weights, checked=True):
-        for transport in self.transports:
-            tensors = weights.items()
-            transport.send(
-                whole_model(tensors, trained_shapes(self.first_model), self.first_model) if checked else tensors
-            )
+        self.senders.send(weights, checked)
 
     def update(self, weights, checked=True):
         async def action(pool):
@@ -93,13 +87,13 @@ class Servers:
         return model
 
     def gap_to(self, model):
-        """The largest difference from transformers, over a few responses from each engine."""
+        """The largest difference from transformers, over a few responses from each engine and data-parallel rank."""
 
         async def action(pool):
-            return await asyncio.gather(*(pool.generate(PROMPT, SAMPLING | {"seed": i}) for i in range(3)))
+            calls = itertools.product(pool.replicas, range(3))
+            return await asyncio.gather(*(pool.generate_on(each, PROMPT, SAMPLING | {"seed": i}) for each, i in calls))
 
-        replies = [reply for endpoint in self.endpoints for reply in self.run(action, [endpoint])]
-        return max(gap(model, reply) for reply in replies)
+        return max(gap(model, reply) for reply in self.run(action))
 
 
 def weights_of(model):

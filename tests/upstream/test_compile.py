@@ -219,6 +219,7 @@ REFUSED = [
     (DENSE, {"rollout.agent": {"function": "a.b"}, **ROOMY}, "upstream-setting rollout.agent"),
     (DENSE, {"cluster.platform.nodes": 1}, "upstream-setting cluster.platform"),
     (DENSE, {"save_rollouts": True}, "upstream-setting save_rollouts"),
+    (MOE, {"rollout.data_parallel": 2}, "engine-data-parallel rollout.data_parallel"),
     (DENSE, {"checkpoint.best": "reward"}, "upstream-setting checkpoint.best"),
     (DENSE, {"train.steps": 0, "eval.data.a": "/a.jsonl"}, "upstream-setting train.steps"),
     (DENSE, {"reward": {"sum": {"a": "math"}}}, "upstream-setting reward.sum"),

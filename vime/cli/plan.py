@@ -71,10 +71,18 @@ def _roles(result: Plan) -> Iterator[str]:
         split += "; fused kernels"
     role = f"{trainer['backend']} on {counted(trainer['devices'], 'device')}: {split}"
     yield f"trainer  {role if trainer['devices'] else 'none, since train.steps is 0'}"
-    cached = engines["cached_sequences"]
-    cache = "" if cached is None else f", each with a cache for {counted(cached, 'full context')}"
-    width = counted(engines["devices_per_engine"], "device")
-    yield f"engines  {engines['count']} x {engines['backend']} on {width}{cache}"
+    yield f"engines  {_engines(engines)}"
+
+
+def _engines(engines: Plan) -> str:
+    degrees, cached = engines["parallel"], engines["cached_sequences"]
+    text = f"{engines['count']} x {engines['backend']} on {counted(engines['devices_per_engine'], 'device')}"
+    if engines["nodes_per_engine"] > 1:
+        text += f" of {engines['nodes_per_engine']} nodes"
+    if degrees["data"] > 1:
+        text += f": tensor {degrees['tensor']} x data {degrees['data']}"
+    each = "each rank" if degrees["data"] > 1 else "each"
+    return text if cached is None else f"{text}, {each} with a cache for {counted(cached, 'full context')}"
 
 
 def _summary(result: Plan) -> Iterator[str]:
@@ -196,7 +204,8 @@ def _batch(result: Plan) -> Iterator[str]:
         yield f"  generation runs up to {counted(batch['overlap'], 'step')} ahead of training"
     if cache := result["engines"]["cache"]:
         demand = f"up to {cache['needed_tokens']:,} tokens for {counted(cache['num_samples'], 'sample')} at once"
-        yield f"  {demand} in an engine, whose cache holds {cache['tokens']:,}"
+        holder = "an engine's data-parallel rank" if result["engines"]["parallel"]["data"] > 1 else "an engine"
+        yield f"  {demand} in {holder}, whose cache holds {cache['tokens']:,}"
         if cache["better_fraction"]:
             yield f"  memory is left unused: raise rollout.memory_fraction to {cache['better_fraction']}"
 
@@ -213,7 +222,7 @@ def _suggestions(result: Plan, spec: Spec) -> Iterator[str]:
         yield "No layout can be suggested: set model.architecture to a preset or a config.json"
     elif not result["suggestions"]:
         yield "No layout was found. Fix any error above that is not about the layout. Otherwise the trainer needs more"
-        yield "nodes, or an engine needs a shorter context or larger nodes, since it stays within one."
+        yield "nodes, or the engines need more nodes or a shorter context."
     else:
         yield "Layouts that pass every rule and fit, the least split first"
     for number, found in enumerate(result["suggestions"], 1):

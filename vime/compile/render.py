@@ -34,7 +34,9 @@ def _readme_context(compiled: JobFile) -> dict[str, Any]:
     for slot in layout.trainer:
         training[slot.node].append(slot.device)
     for engine in layout.engines:
-        generating[engine.node].append(_span(engine.devices))
+        whose = f" (part of engine {engine.index})" if engine.other_parts else ""
+        for part in engine.parts:
+            generating[part.node].append(_span(part.devices) + whose)
     port_rows = [
         (ports.ray, "head", "Ray"),
         (ports.supervisor, "head", "the supervisors' heartbeat and verdict"),
@@ -44,6 +46,9 @@ def _readme_context(compiled: JobFile) -> dict[str, Any]:
         (ports.engines, "all", "engines"),
         (ports.ray_workers, "all", "Ray's workers"),
     ]
+    if ports.engine_rendezvous:
+        numbers = "-".join(str(port) for port in (ports.engine_rendezvous, ports.engine_handshake) if port)
+        port_rows.insert(-1, (numbers, "all", "where the nodes of one engine meet"))
     if compiled.job.runtime == "upstream":
         port_rows = [row for row in port_rows if "engines" not in row[2]] + [
             ("3000-5999", "all", "train.py's router, on free ports that it picks"),

@@ -140,7 +140,7 @@ def _use_fsdp(mini: Miniature, why: str) -> None:
 
 def _use_transformers(mini: Miniature, why: str) -> None:
     job, rollout = mini.job, mini.job.rollout
-    only_vllms = ("devices_per_engine", "memory_fraction", "expert_parallel", "eager")
+    only_vllms = ("devices_per_engine", "data_parallel", "memory_fraction", "expert_parallel", "eager")
     defaults = {name: Rollout.model_fields[name].default for name in only_vllms}
     changes = defaults | {"backend": "transformers", "devices": len(Layout.of(mini.real).engines), "engine_args": {}}
     mini.job = with_values(job, {f"rollout.{name}": value for name, value in changes.items()})

@@ -134,7 +134,8 @@ def features(job: Job) -> TextByTopic:
     engines = {
         rollout.backend: True,
         job.placement: True,
-        "tensor parallelism": rollout.devices_per_engine > 1,
+        "tensor parallelism": rollout.tensor_parallel > 1,
+        "data parallelism": rollout.data_parallel > 1,
         "expert parallelism": rollout.expert_parallel,
     }
     return {

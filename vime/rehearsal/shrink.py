@@ -5,7 +5,7 @@ from typing import Any
 from vime.rehearsal.miniature import Miniature
 from vime.spec.models import Job
 from vime.spec.models.inputs import Eval, EvalSet
-from vime.spec.planning.layout import Layout, samples_per_step
+from vime.spec.planning.layout import Layout, engine_shares, samples_per_step
 
 STEPS = 2  # and one more after the resume
 RESPONSE_TOKENS = 16
@@ -13,6 +13,7 @@ RESPONSE_TOKENS = 16
 LEARNING_RATE = 5e-3
 _MAX_TOKENS_PER_DEVICE = 512
 _MAX_RANKS_WITH_REPLICAS = 8
+_MAX_WORKERS = 4  # of all engines, unless they are colocated
 _LEAST_ROUNDS = 10
 _STALL_SECONDS = 600
 DEGREES = ("tensor", "pipeline", "context", "expert", "expert_tensor")
@@ -36,8 +37,9 @@ def _shrink_layout(mini: Miniature) -> None:
     replica = degrees["tensor"] * degrees["pipeline"] * degrees["context"]
     expert_grid = degrees["expert"] * degrees["expert_tensor"] * degrees["pipeline"]
     ranks = max(min(replica * min(layout.data_parallel, 2), _MAX_RANKS_WITH_REPLICAS), expert_grid)
-    width = min(job.rollout.devices_per_engine, 2)
-    workers = width * min(len(layout.engines), 2)
+    tensor, data = min(job.rollout.tensor_parallel, 2), min(job.rollout.data_parallel, 2)
+    width = tensor * data
+    workers = min(width * min(len(layout.engines), 2), _MAX_WORKERS)
     if job.is_colocated:
         ranks = workers = max(ranks, workers)
     mini.changes |= {f"train.parallel.{name}": degree for name, degree in degrees.items()} | {
@@ -46,6 +48,7 @@ def _shrink_layout(mini: Miniature) -> None:
         "train.devices": ranks,
         "rollout.devices": workers,
         "rollout.devices_per_engine": width,
+        "rollout.data_parallel": data,
         "cluster": {"devices_per_node": ranks if job.is_colocated else ranks * job.trains + workers},
     }
 
@@ -56,11 +59,14 @@ def _shrink_layout(mini: Miniature) -> None:
     engines = {
         "engines": (len(layout.engines), workers // width),
         "devices in each": (job.rollout.devices_per_engine, width),
+        "data": (job.rollout.data_parallel, data),
     }
     _note(mini, "engines", engines)
     if len(layout.nodes) > 1:
         mini.table.shrunk["nodes"] = f"{len(layout.nodes):,} -> 1"
         mini.table.unknown["network"] = "the nodes' addresses, firewalls and shared storage"
+    if engine_shares(job):
+        mini.table.unknown["engines"] = "how an engine's nodes find each other, and exchange tokens"
 
 
 def _shrink_batches(mini: Miniature) -> None:

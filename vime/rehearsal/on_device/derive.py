@@ -103,8 +103,10 @@ def _ever_smaller(job: Job) -> Iterator[Job]:
         yield with_values(job, {"train.devices": devices_per_replica(job)})
         job = with_values(job, {f"train.parallel.{key}": value for key, value in (others | {name: 1}).items()})
     yield (job := with_values(job, {"train.devices": 1}))
-    narrow = {"rollout.devices": 1, "rollout.devices_per_engine": 1, "rollout.expert_parallel": False}
-    yield with_values(job, narrow)
+    if (ranks := job.rollout.data_parallel) > 1:  # one device for each rank
+        yield with_values(job, {"rollout.devices": ranks, "rollout.devices_per_engine": ranks})
+    narrow = {"devices": 1, "devices_per_engine": 1, "data_parallel": 1, "expert_parallel": False}
+    yield with_values(job, {f"rollout.{name}": value for name, value in narrow.items()})
 
 
 def _place_on(mini: Miniature, node: NodeLayout) -> None:

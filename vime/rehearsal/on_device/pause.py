@@ -23,7 +23,7 @@ async def generate_across_a_pause(
                 asyncio.create_task(engines.generate_on(engine, prompt, sampling | {"ignore_eos": True}))
                 for _ in range(_REQUESTS)
             ]
-            for engine in engines.endpoints
+            for engine in engines.replicas
         }
 
     for _ in range(2):  # the first round warms up

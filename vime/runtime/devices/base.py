@@ -66,7 +66,8 @@ class Device(Protocol):
         A sequence's queries are its last tokens: keys before them are a prefix that all of them see.
         """
 
-    def engine_launch(self, engine: EngineLayout) -> EngineLaunch: ...
+    def engine_launch(self, engine: EngineLayout) -> EngineLaunch:
+        """The device's settings for an engine's process on this node."""
 
     def transport(self, rank: int) -> "Transport":
         """The transport that sends this trainer rank's weights to the engines, for the job's placement."""

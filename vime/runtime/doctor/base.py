@@ -78,8 +78,7 @@ class Site:
 
     @cached_property
     def engine_devices(self) -> set[int]:
-        engines = (engine for engine in self.compiled.layout.engines if engine.node == self.node.name)
-        return {device for engine in engines for device in engine.devices}
+        return set(self.compiled.layout.engine_devices(self.node.name))
 
 
 def listed(items: Sequence[object], most: int = 4) -> str:

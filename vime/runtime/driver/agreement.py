@@ -41,8 +41,8 @@ async def draw_probe(job: Job, engines: EnginePool, prompts: Sequence[list[int]]
         columns = {"rollout_log_probs": np.array(reply.log_probs, np.float32)}
         return TrainSequence(np.array(prompt), np.array(reply.tokens), columns)
 
-    drawing = (asyncio.gather(*(draw(engine, *item) for item in enumerate(prompts))) for engine in engines.endpoints)
-    return dict(zip((engine.name for engine in engines.endpoints), await asyncio.gather(*drawing), strict=True))
+    drawing = (asyncio.gather(*(draw(engine, *item) for item in enumerate(prompts))) for engine in engines.replicas)
+    return dict(zip((engine.name for engine in engines.replicas), await asyncio.gather(*drawing), strict=True))
 
 
 async def require_agreement(compiled: JobFile, ranks: Ranks, probe: Probe) -> None:

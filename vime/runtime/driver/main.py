@@ -59,7 +59,7 @@ async def drive(compiled: JobFile, start: Manifest, attempt: str, stop: asyncio.
     endpoints, _ = await starting
 
     async def learn() -> Verdict:
-        async with aclosing(inputs), EnginePool(endpoints, max_num_seqs(compiled.job)) as engines:
+        async with aclosing(inputs), EnginePool(endpoints, max_num_seqs(job), job.rollout.data_parallel) as engines:
             if job.is_colocated:  # the engines have sized their KV caches on empty devices, and now free them
                 await engines.sleep()
                 await trainer.start(checkpoint)

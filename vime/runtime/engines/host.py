@@ -1,4 +1,4 @@
-"""Starts and monitors one engine's server process, on its node. It runs as a Ray actor."""
+"""Starts and monitors an engine's process on one of its nodes. It runs as a Ray actor."""
 
 import contextlib
 import json
@@ -23,15 +23,24 @@ from vime.spec.planning.layout import EngineLayout
 
 
 class EngineHost:
-    def __init__(self, compiled: JobFile, engine: EngineLayout, secret: str) -> None:
-        self.compiled, self.engine = compiled, engine
-        self.endpoint = Endpoint(f"engine {engine.index} on {engine.node}", own_address(), engine.port, secret)
-        self.log = Output.of(compiled.job).logs / f"engine-{engine.index}.log"
+    """The first node of an engine runs its server. Any other runs only workers, which connect to `first_address`."""
+
+    def __init__(
+        self, compiled: JobFile, engine: EngineLayout, secret: str, node_rank: int = 0, first_address: str = ""
+    ) -> None:
+        self.compiled, self.engine, self.node_rank = compiled, engine, node_rank
+        self.part = engine.parts[node_rank]
+        self.name = f"engine {engine.index} on {self.part.node}"
+        address = first_address if node_rank else own_address()
+        self.endpoint = Endpoint(f"engine {engine.index} on {engine.node}", address, engine.port, secret)
+        suffixes = ["", *(f"-{part.node}" for part in engine.parts[1:])]
+        self.logs = [Output.of(compiled.job).logs / f"engine-{engine.index}{suffix}.log" for suffix in suffixes]
+        self.log = self.logs[node_rank]
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> Endpoint:
-        """Starts the server, and returns once it is healthy."""
-        launch = device_of(self.compiled, self.engine.node).engine_launch(self.engine)
+        """Starts the process. On the first node, it returns once the whole engine is healthy."""
+        launch = device_of(self.compiled, self.part.node).engine_launch(self.engine)
         command, env = self._command(launch)
         env = os.environ | launch.env | env | {SECRET_VARIABLE: self.endpoint.secret}
         self.log.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +49,7 @@ class EngineHost:
             self.process = spawn(command, env=env, output=log)
         timeout = self.compiled.job.stall_timeout
         deadline = time.monotonic() + timeout
-        while not self.endpoint.is_healthy():
+        while not self.node_rank and not self.endpoint.is_healthy():
             report_progress(f"starting {self.endpoint.name}")
             if self.process.poll() is not None:
                 raise JobError(self._failure(f"{describe_exit(self.process.returncode)} while starting"))
@@ -50,8 +59,10 @@ class EngineHost:
         return self.endpoint
 
     def watch(self) -> None:
-        """Monitors the server. It never returns, and raises when the server exits, hangs or reports a failure."""
+        """Monitors the process. It never returns, and raises when that exits, hangs or reports a failure."""
         assert self.process is not None
+        if self.node_rank:  # an idle server stays healthy when these workers die
+            raise CrashError(self._failure(describe_exit(self.process.wait())))
         # Shorter than stall_timeout, whose error could not name the engine.
         timeout, answered_at = self.compiled.job.stall_timeout // 2, time.monotonic()
         while True:
@@ -74,7 +85,7 @@ class EngineHost:
     def _command(self, launch: EngineLaunch) -> tuple[list[str], dict[str, str]]:
         job = self.compiled.job
         if job.rollout.backend == "vllm":
-            return vllm.command(self.compiled, self.engine, self.endpoint.address, launch)
+            return vllm.command(self.compiled, self.engine, self.endpoint.address, launch, self.node_rank)
         settings = {
             "model": str(model_folder(job.model.path)),
             "dtype": job.model.dtype,
@@ -88,6 +99,8 @@ class EngineHost:
         return [sys.executable, "-P", "-m", "vime.runtime.engines.transformers.server", json.dumps(settings)], {}
 
     def _failure(self, what: str) -> str:
-        message = f"{self.endpoint.name} {what}. The end of {self.log}:\n{log_tail(self.log)}"
+        message = f"{self.name} {what}. The end of {self.log}:\n{log_tail(self.log)}"
+        if others := [log.name for log in self.logs if log != self.log]:
+            message += f"\nThe engine's other nodes write to {', '.join(others)}"
         error = vllm.first_error(self.log.read_bytes()[self.log_start :].decode(errors="replace"))
         return f"{message}\nThe first error in that log: {error}" if error else message

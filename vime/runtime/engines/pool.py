@@ -4,8 +4,8 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
@@ -28,15 +28,40 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class EnginePool:
-    """Use it in an `async with` block. `capacity` is the number of requests that one engine runs at once."""
+@dataclass(frozen=True)
+class DataParallelRank(Endpoint):
+    """Sends requests to one rank of an engine. vLLM's own choice would ignore which rank has a prompt's cache."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], capacity: int = DEFAULT_MAX_NUM_SEQS) -> None:
+    rank: int
+
+    @classmethod
+    def of(cls, engine: Endpoint, rank: int) -> Self:
+        return cls(f"{engine.name} (data-parallel rank {rank})", engine.address, engine.port, engine.secret, rank)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return super().headers | {"X-data-parallel-rank": str(self.rank)}
+
+
+class EnginePool:
+    """Use it in an `async with` block.
+
+    Requests are routed among `replicas`: the engines, or with `data_parallel` their ranks. Each has a KV cache, and
+    runs `capacity` requests at once. All other calls go to `endpoints`, and an engine passes them to all its ranks.
+    """
+
+    def __init__(
+        self, endpoints: Sequence[Endpoint], capacity: int = DEFAULT_MAX_NUM_SEQS, data_parallel: int = 1
+    ) -> None:
         self.endpoints = list(endpoints)
+        self.replicas = self.endpoints
+        if data_parallel > 1:
+            self.replicas = [DataParallelRank.of(engine, rank) for engine in endpoints for rank in range(data_parallel)]
+        self._is_data_parallel, self._is_asleep = data_parallel > 1, False
         self.version = 0  # the training step whose weights the engines hold
         self.num_retries = 0
-        # A single engine gets every request at once, since no other could take one.
-        self._router = Router(len(endpoints), capacity if len(endpoints) > 1 else sys.maxsize)
+        # A single replica gets every request at once, since no other could take one.
+        self._router = Router(len(self.replicas), capacity if len(self.replicas) > 1 else sys.maxsize)
 
     async def __aenter__(self) -> Self:
         # No time limit: the supervisor detects stalls. The caller limits the requests in flight.
@@ -60,7 +85,7 @@ class EnginePool:
 
         async def attempt() -> Completion:
             version = self.version
-            return replace(await self.generate_on(self.endpoints[request.engine], prompt, sampling), version=version)
+            return replace(await self.generate_on(self.replicas[request.engine], prompt, sampling), version=version)
 
         def reroute() -> None:
             self._router.reroute(request)
@@ -76,7 +101,7 @@ class EnginePool:
             self._router.dispatch()
 
     async def generate_on(self, engine: Endpoint, prompt: list[int], sampling: Mapping[str, Any]) -> Completion:
-        """Sends one request to one engine, without routing or retries."""
+        """Sends one request to one replica, without routing or retries."""
         # With n above 1, vLLM would silently drop choices.
         body = {"token_ids": prompt, "sampling_params": {**sampling, "n": 1, "logprobs": 0}}
         return decode_reply(engine, await self._post(engine, GENERATE, body), sampling["max_tokens"])
@@ -100,9 +125,11 @@ class EnginePool:
     async def sleep(self) -> None:
         """Frees the engines' weights and KV cache. A full weight update must follow."""
         await self._set_state("/sleep?level=2")
+        self._is_asleep = True
 
     async def wake(self, part: Literal["weights", "kv_cache"]) -> None:
         await self._set_state(f"/wake_up?tags={part}")
+        self._is_asleep &= part != "kv_cache"
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
@@ -118,7 +145,9 @@ class EnginePool:
     @asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
         """Wraps the sending of weights. After a failure the engines stay paused: their weights are a mixture."""
-        async with self.paused():
+        # Data-parallel ranks agree on a pause by running the model, which must wait for its weights and cache.
+        # Sleeping has already ended the requests and dropped the caches.
+        async with nullcontext() if self._is_asleep and self._is_data_parallel else self.paused():
             # These two are not retried: an engine refuses the same one twice.
             await asyncio.gather(*(self._post(each, sending.START, sending.START_BODY) for each in self.endpoints))
             yield

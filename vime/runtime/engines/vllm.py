@@ -9,6 +9,7 @@ from typing import Any
 from vime.runtime.devices.base import EngineLaunch
 from vime.runtime.models.config import transformers_config
 from vime.runtime.models.files import model_folder
+from vime.runtime.system.environment import ENGINE_STORES_VARIABLE, own_address
 from vime.runtime.system.errors import JobError
 from vime.spec.backends.engine_args import DERIVED_ENGINE_ARGS, argument_name, hf_overrides
 from vime.spec.job_file import JobFile
@@ -32,23 +33,28 @@ _ERROR = re.compile(rf"{_PREFIX}([\w.]*(?:Error|Exception): .*)(?:\n{_PREFIX}  (
 
 
 def command(
-    compiled: JobFile, engine: EngineLayout, address: str, launch: EngineLaunch
+    compiled: JobFile, engine: EngineLayout, address: str, launch: EngineLaunch, node_rank: int = 0
 ) -> tuple[list[str], dict[str, str]]:
-    """Returns the command, and its environment variables besides `launch.env` and the secret."""
+    """Returns the command for one of an engine's nodes, and its variables besides `launch.env` and the secret.
+
+    `address` is that of the engine's first node.
+    """
     if importlib.util.find_spec("vllm") is None:
         raise JobError(
             "rollout.backend is vllm, but vLLM is not installed on this node; "
             "install it (for a CPU: `make env` in vime's checkout), or choose the transformers backend"
         )
     job = compiled.job
-    derived = _derived_arguments(job, engine, address) | launch.vllm_args
+    distributed = _distributed_arguments(compiled, engine, address, node_rank)
+    derived = _derived_arguments(job, engine, address) | distributed | launch.vllm_args
     arguments = DEFAULTS | _chosen_arguments(job, {*DERIVED_ENGINE_ARGS, *derived}) | launch.completed_args | derived
     if job.model.config_overrides:
         arguments["hf_overrides"] = hf_overrides(arguments.get("hf_overrides")) | _changed_attributes(job)
     model = str(model_folder(job.model.path))
     argv = [sys.executable, "-P", "-m", "vime.runtime.engines.vllm_plugin.serve", model, json.dumps(arguments)]
     # Without its address, vLLM looks for one by opening a socket towards a public one.
-    return argv, ENVIRONMENT | {"VLLM_HOST_IP": address}
+    env = ENVIRONMENT | {"VLLM_HOST_IP": own_address() if node_rank else address}
+    return argv, env | ({ENGINE_STORES_VARIABLE: f"engine-{engine.index}"} if distributed else {})
 
 
 def first_error(log: str) -> str | None:
@@ -65,7 +71,7 @@ def _derived_arguments(job: Job, engine: EngineLayout, address: str) -> dict[str
         "middleware": [f"{_MIDDLEWARE}.CompactReplies", f"{_MIDDLEWARE}.RequireSecret"],
         "dtype": job.model.dtype,
         "seed": (job.seed + engine.index) % 2**32,
-        "tensor_parallel_size": len(engine.devices),
+        "tensor_parallel_size": rollout.tensor_parallel,
         "enable_expert_parallel": rollout.expert_parallel,
         "max_model_len": job.longest_context,
         "gpu_memory_utilization": rollout.memory_fraction,
@@ -75,6 +81,20 @@ def _derived_arguments(job: Job, engine: EngineLayout, address: str) -> dict[str
         # The model's generation_config.json would bring sampling settings that the trainer does not know.
         "generation_config": "vllm",
     } | ({"enable_sleep_mode": True} if job.is_colocated else {})
+
+
+def _distributed_arguments(compiled: JobFile, engine: EngineLayout, address: str, node_rank: int) -> dict[str, Any]:
+    """For several nodes or data-parallel ranks. vLLM works out which ranks a node has, in the order of the nodes."""
+    ports, data_parallel = compiled.layout.ports, compiled.job.rollout.data_parallel
+    arguments: dict[str, Any] = {}
+    if data_parallel > 1:
+        arguments |= {"data_parallel_size": data_parallel}
+        arguments |= {} if node_rank else {"api_server_count": 1}  # by default, one for each rank
+    if engine.other_parts:
+        arguments |= {"nnodes": len(engine.parts), "node_rank": node_rank, "headless": node_rank > 0}
+        arguments |= {"master_addr": address, "master_port": ports.engine_rendezvous}
+        arguments |= {"data_parallel_rpc_port": ports.engine_handshake} if data_parallel > 1 else {}
+    return arguments | {"distributed_executor_backend": "mp"} if arguments else {}
 
 
 def _changed_attributes(job: Job) -> dict[str, Any]:

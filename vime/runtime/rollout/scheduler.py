@@ -55,7 +55,7 @@ class Scheduler:
         self.overlap, self._filter = int(episodes.job.train.overlap), GroupFilter(episodes.job, filtered_share)
         self._first_step, self._first_position = steps_done + 1, buffer.position
         self._steps_admitted, self._may_have_room = 0, asyncio.Event()
-        self._slots = asyncio.Semaphore(EPISODES_PER_ENGINE * len(episodes.engines.endpoints))
+        self._slots = asyncio.Semaphore(EPISODES_PER_ENGINE * len(episodes.engines.replicas))
         self._taken_at = self._delivered_at = time.monotonic()
         self._streaming = asyncio.create_task(self._stream())
 

@@ -51,5 +51,7 @@ class NodeConfig:
         if self.node == self.head:
             names += ["ray", "ray_client", "autoscaler_metrics", "trainer", "weight_sync"]
             names += ["dashboard", "dashboard_metrics"] if self.job["cluster"]["dashboard"] else []
-        engines = {f"engine {e['index']}": e["port"] for e in self.engines if e["node"] == self.node}
-        return {name: self.ports[name] for name in names} | engines
+        served = [engine for engine in self.engines if engine["node"] == self.node]
+        if any("other_parts" in engine for engine in served):
+            names += [name for name in ("engine_rendezvous", "engine_handshake") if name in self.ports]
+        return {name: self.ports[name] for name in names} | {f"engine {e['index']}": e["port"] for e in served}

@@ -12,6 +12,8 @@ SCRATCH_VARIABLE = "VIME_SCRATCH"  # a private folder on this node, emptied at e
 USER_HOME_VARIABLE = "VIME_USER_HOME"
 # Names a device's module whose `prepare()` adds what vLLM lacks there, such as weight-transfer backends.
 DEVICE_MODULE_VARIABLE = "VIME_VLLM_DEVICE_MODULE"
+# Set for an engine with several nodes or data-parallel ranks: a name for its rendezvous stores.
+ENGINE_STORES_VARIABLE = "VIME_VLLM_STORES"
 
 # In the scratch folder.
 PROGRESS_FILE = "progress"

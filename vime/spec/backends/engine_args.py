@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from vime.spec.backends.upstream import IMAGES
 from vime.spec.models import Job
+from vime.spec.planning.layout import engine_shares
 
 DEFAULT_MAX_NUM_SEQS = 256
 
@@ -17,7 +18,8 @@ DERIVED_ENGINE_ARGS = {
     "host": "cluster.nodes",
     "port": "cluster.ports.base",
     **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size"), "rollout.devices_per_engine"),
-    **dict.fromkeys(("data_parallel_size", "nnodes"), "rollout.devices"),
+    "data_parallel_size": "rollout.data_parallel",
+    "nnodes": "rollout.devices_per_engine",
     **dict.fromkeys(("enable_sleep_mode", "weight_transfer_config"), "placement"),
     "prefill_context_parallel_size": "rollout.devices_per_engine",
     "dtype": "model.dtype",
@@ -28,6 +30,13 @@ DERIVED_ENGINE_ARGS = {
     "enforce_eager": "rollout.eager",
     **dict.fromkeys(("logprobs_mode", "generation_config", "middleware", "api_key", "config")),
     **dict.fromkeys(("worker_cls", "worker_extension_cls", "grpc", "headless", "uds")),
+}
+# With several nodes or data-parallel ranks: those that vime sets, and those that would lay the engine out otherwise.
+_DISTRIBUTED_ARGS = {
+    *("node_rank", "master_addr", "master_port", "distributed_executor_backend", "api_server_count"),
+    *(f"data_parallel_{name}" for name in ("address", "backend", "rank", "rpc_port", "size_local", "start_rank")),
+    *(f"data_parallel_{name}" for name in ("external_lb", "hybrid_lb", "multi_port_external_lb", "supervisor_port")),
+    "enable_elastic_ep",
 }
 
 
@@ -67,7 +76,7 @@ def ascend_variables(job: Job) -> frozenset[str]:
 
 
 def max_num_seqs(job: Job) -> int:
-    """The most requests that one engine runs at once."""
+    """The most requests that an engine runs at once, on each of its data-parallel ranks."""
     chosen = engine_settings(job).get("max_num_seqs")
     return chosen.value if chosen and isinstance(chosen.value, int) else DEFAULT_MAX_NUM_SEQS
 
@@ -131,6 +140,12 @@ def engine_arguments(job: Job) -> dict[str, Any]:
 def hf_overrides(value: Any) -> dict[str, Any]:
     """Parses vLLM's `hf_overrides` argument, which may be a map or JSON text."""
     return parsed if isinstance(parsed := from_json(value), dict) else {}
+
+
+def arguments_of_layout(job: Job) -> set[str]:
+    """The vLLM arguments that the engines' layout decides, in addition to DERIVED_ENGINE_ARGS."""
+    is_distributed = job.rollout.data_parallel > 1 or bool(engine_shares(job))
+    return _DISTRIBUTED_ARGS if is_distributed and job.runtime == "bundled" else set()
 
 
 def arguments_of_device(job: Job) -> set[str]:

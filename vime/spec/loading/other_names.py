@@ -28,6 +28,7 @@ _KEYS = {
     "reward.by": "reward_fn_key",
     "rollout.backend": "rollout.name rollout.engine",
     "rollout.devices_per_engine": "rollout.tensor_parallel_size rollout.tensor_model_parallel_size rollout.tp",
+    "rollout.data_parallel": "rollout.data_parallel_size rollout.dp_size rollout.dp",
     "rollout.prompts_per_step": "train_batch_size rollout.batch_size data.batch_size",
     "rollout.samples_per_prompt": "rollout.n n_samples num_generations group_size",
     "rollout.max_response_tokens": "max_response_length response_length max_new_tokens rollout.max_tokens "
@@ -104,7 +105,6 @@ _MISSING_FEATURES = {
     "sampling penalties": ("repetition_penalty presence_penalty frequency_penalty", ""),
     "key for stop tokens": ("stop_token_ids rollout_stop_token_ids", "rollout.stop takes texts"),
     "key for the column of tools": ("tool_key", "a row's `tools` column chooses among rollout.tools"),
-    "data parallelism within an engine": ("rollout.data_parallel rollout.data_parallel_size", ""),
     "key for data parallelism": ("parallel.data parallel.dp", "it follows from train.devices"),
     "virtual pipeline": ("virtual_pipeline virtual_pipeline_model_parallel_size vpp", ""),
     "LoRA": ("lora lora_rank lora_alpha target_modules", ""),

@@ -158,8 +158,8 @@ def _train(job: Job, num_devices: int) -> Train:
 def _with_agent_processes(rollout: Rollout) -> Rollout:
     if not rollout.agent:
         return rollout
-    num_engines = max(rollout.devices // rollout.devices_per_engine, 1)
-    processes = min(AGENT_PROCESSES_PER_ENGINE * num_engines, MAX_DEFAULT_AGENT_PROCESSES)
+    num_replicas = max(rollout.devices // rollout.tensor_parallel, 1)
+    processes = min(AGENT_PROCESSES_PER_ENGINE * num_replicas, MAX_DEFAULT_AGENT_PROCESSES)
     return with_values(rollout, {"agent": _fill(rollout.agent, processes=processes)})
 
 

@@ -20,8 +20,8 @@ class Agent(Section):
     timeout: float = key(1800.0, "Seconds for an episode, without the time that it waits for the model.", gt=0)
     on_error: OnError = key("fail", "What an episode scores if the agent fails on it. fail ends the job.")
     processes: int = derived(
-        f"Episodes at once, each in a process on the head. Default: {AGENT_PROCESSES_PER_ENGINE} for each engine, "
-        f"and at most {MAX_DEFAULT_AGENT_PROCESSES}.",
+        f"Episodes at once, each in a process on the head. Default: {AGENT_PROCESSES_PER_ENGINE} for each "
+        f"data-parallel rank of each engine, and at most {MAX_DEFAULT_AGENT_PROCESSES}.",
         ge=1,
         le=8192,
     )
@@ -32,7 +32,10 @@ class Rollout(Section):
         "The engine. Default: vllm; transformers on cpu."
     )
     devices: Count = derived("Devices that generate. Default: those that training leaves; colocated, its own.")
-    devices_per_engine: Count = key(1, "An engine's tensor parallelism. An engine stays within one node.")
+    devices_per_engine: Count = key(1, "All of an engine's devices. They may span nodes, with equally many on each.")
+    data_parallel: Count = key(
+        1, "Data-parallel ranks within an engine, which share its experts. Each is tensor-parallel over its devices."
+    )
     prompts_per_step: Count = key(32, "Prompts in a step.")
     samples_per_prompt: Count = key(8, "Responses to each prompt, which are compared with each other.")
     max_response_tokens: Count = key(2048, "The longest response. With tools or an agent, that of one call.")
@@ -54,6 +57,11 @@ class Rollout(Section):
     max_turns: int = key(8, "With `tools`: the most replies of the model in an episode.", ge=1, le=MAX_CALLS)
     agent: Agent | None = key(None, "An agent that calls the model through an OpenAI-compatible endpoint.")
     engine_args: Arguments = key({}, "More arguments for the engine. One that vime derives is refused.")
+
+    @property
+    def tensor_parallel(self) -> int:
+        """The devices of one data-parallel rank of an engine, which has a scheduler and a KV cache of its own."""
+        return max(self.devices_per_engine // self.data_parallel, 1)
 
     @property
     def has_conversations(self) -> bool:

@@ -1,6 +1,7 @@
 """Assigns nodes, devices and ports to trainer ranks and engines. Rules, plan, templates and runtime all use it."""
 
 from functools import cached_property
+from itertools import accumulate, groupby, pairwise
 from typing import Self
 
 from vime.spec.models import Job
@@ -24,16 +25,41 @@ class Slot(Section):
     device: int
 
 
+class EnginePart(Section):
+    """An engine's devices on one node."""
+
+    node: str
+    devices: tuple[int, ...]
+
+
 class EngineLayout(Section):
+    """`node` is the engine's first node, which serves its requests, and `devices` are those on that node."""
+
     index: int
     node: str
     devices: tuple[int, ...]
     port: int
+    other_parts: tuple[EnginePart, ...] | None = None
+
+    @classmethod
+    def on(cls, slots: list[tuple[NodeLayout, int]], index: int, ports: "PortLayout") -> Self:
+        """An engine on these nodes and places among their devices."""
+        first, *others = (
+            EnginePart(node=node.name, devices=tuple(node.devices[place] for _, place in own))
+            for node, own in groupby(slots, key=lambda slot: slot[0])
+        )
+        port = ports.engines.first + slots[0][1]
+        return cls(index=index, node=first.node, devices=first.devices, port=port, other_parts=tuple(others) or None)
+
+    @property
+    def parts(self) -> tuple[EnginePart, ...]:
+        """By vLLM's node rank."""
+        return (EnginePart(node=self.node, devices=self.devices), *(self.other_parts or ()))
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         """All of the engine's devices, in the order of its workers' ranks."""
-        return tuple(Slot(node=self.node, device=device) for device in self.devices)
+        return tuple(Slot(node=part.node, device=device) for part in self.parts for device in part.devices)
 
 
 class PortLayout(Section):
@@ -58,6 +84,9 @@ class PortLayout(Section):
     hccl_host: PortRange
     hccl_npu: PortRange
     ray_workers: PortRange
+    # On the first node of an engine that spans nodes. No node is the first of two such engines.
+    engine_rendezvous: int | None = None
+    engine_handshake: int | None = None
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -67,9 +96,14 @@ class PortLayout(Section):
             "engines": port_range(ports.base + 100, 64),
             "ray_workers": port_range(ports.base + 500, 500),
         }
+        spans = bool(engine_shares(job))
+        across_nodes = {
+            "engine_rendezvous": ports.base + 164 if spans else None,
+            "engine_handshake": ports.base + 165 if spans and job.rollout.data_parallel > 1 else None,
+        }
         # A single port's place in the block is its place among the fields above.
         in_order = {name: ports.base + offset for offset, name in enumerate(cls.model_fields)}
-        return cls.model_construct(None, **(in_order | ranges | pinned))
+        return cls.model_construct(None, **(in_order | ranges | across_nodes | pinned))
 
 
 class Layout(Section):
@@ -89,15 +123,8 @@ class Layout(Section):
         nodes, ports = nodes_of(job), PortLayout.of(job)
         slots = [(node, place) for node in nodes for place in range(len(node.devices))]
         width, start = job.rollout.devices_per_engine, first_engine_slot(job)
-        engines = (
-            EngineLayout(
-                index=index,
-                node=node.name,
-                devices=node.devices[place : place + width],
-                port=ports.engines.first + place,
-            )
-            for index, (node, place) in enumerate(slots[start : start + job.rollout.devices : width])
-        )
+        firsts = range(start, min(start + job.rollout.devices, len(slots)), width)
+        engines = (EngineLayout.on(slots[first : first + width], index, ports) for index, first in enumerate(firsts))
         trainer = (Slot(node=node.name, device=node.devices[at]) for node, at in slots[: trainer_size(job)])
         return cls(
             nodes=nodes,
@@ -117,6 +144,11 @@ class Layout(Section):
     def nodes_by_name(self) -> dict[str, NodeLayout]:
         return {node.name: node for node in self.nodes}
 
+    def engine_devices(self, node: str) -> list[int]:
+        """The devices of a node that engines use."""
+        parts = (part for engine in self.engines for part in engine.parts if part.node == node)
+        return [device for part in parts for device in part.devices]
+
 
 def nodes_of(job: Job) -> tuple[NodeLayout, ...]:
     cluster = job.cluster
@@ -131,6 +163,15 @@ def trainer_size(job: Job) -> int:
 
 def first_engine_slot(job: Job) -> int:
     return 0 if job.is_colocated else trainer_size(job)
+
+
+def engine_shares(job: Job) -> list[list[int]]:
+    """For each engine that a node's end divides, the number of its devices on each of its nodes."""
+    start, width = first_engine_slot(job), job.rollout.devices_per_engine
+    ends = (end - start for end in accumulate(job.cluster.node_sizes[:-1]))
+    cuts = (end for end in ends if 0 < end < job.rollout.devices and end % width)
+    edges = ([0, *(cut % width for cut in own), width] for _, own in groupby(cuts, key=lambda cut: cut // width))
+    return [[last - first for first, last in pairwise(each)] for each in edges]
 
 
 def devices_per_replica(job: Job) -> int:

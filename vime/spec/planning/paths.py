@@ -99,7 +99,8 @@ class ModelNeed(NamedTuple):
 def models_by_node(compiled: JobFile) -> dict[str, list[ModelNeed]]:
     job, layout, model = compiled.job, compiled.layout, compiled.job.model
     is_megatron = job.train.backend == "megatron"
-    training, generating = ({role.node for role in roles} for roles in (layout.trainer, layout.engines))
+    training = {slot.node for slot in layout.trainer}
+    generating = {part.node for engine in layout.engines for part in engine.parts}
     loading = training if is_megatron else {slot.node for slot in layout.trainer[:1]}  # FSDP's first rank reads for all
     loaded = {model.weights: "model.weights"}
     if job.algorithm.kl_loss_coef:

@@ -34,6 +34,8 @@ def plan(job: Job) -> dict[str, Any]:
             "backend": job.rollout.backend,
             "count": len(layout.engines),
             "devices_per_engine": job.rollout.devices_per_engine,
+            "nodes_per_engine": max(len(engine.parts) for engine in layout.engines),
+            "parallel": {"tensor": job.rollout.tensor_parallel, "data": job.rollout.data_parallel},
             "cached_sequences": shape and memory.cached_sequences(job, shape),
             "cache": (cache := memory.cache_of(job)) and cache._asdict(),
         },
@@ -41,7 +43,7 @@ def plan(job: Job) -> dict[str, Any]:
         "memory": phases(job),
         "data": _data(job),
         "episode": job.rollout.model_dump(mode="json", include={"tools", "max_turns", "agent"}, exclude_none=True),
-        "ports": layout.ports.model_dump(mode="json"),
+        "ports": layout.ports.model_dump(mode="json", exclude_none=True),
         "algorithm": _algorithm(job.algorithm),
         "batch": {
             "prompts_per_step": job.rollout.prompts_per_step,
@@ -114,7 +116,7 @@ def _formula(reward: Reward) -> str:
 
 def _nodes(layout: Layout) -> list[dict[str, Any]]:
     ranks = {(slot.node, slot.device): rank for rank, slot in enumerate(layout.trainer)}
-    engines = {(engine.node, device): engine.index for engine in layout.engines for device in engine.devices}
+    engines = {(slot.node, slot.device): engine.index for engine in layout.engines for slot in engine.slots}
     return [
         {
             "name": node.name,

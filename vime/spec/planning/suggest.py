@@ -9,8 +9,8 @@ from vime.spec.loading.loader import Spec
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.defaults import value_at, with_values
-from vime.spec.planning import memory
-from vime.spec.planning.layout import divisors, longest_sample, samples_per_step, uneven_ends
+from vime.spec.planning import dispatch, memory
+from vime.spec.planning.layout import divisors, engine_shares, longest_sample, samples_per_step, uneven_ends
 from vime.spec.rules import RULES, Violation, check, passes
 
 Changes = dict[str, Any]
@@ -19,6 +19,7 @@ _LAYOUT_TOPICS = ("placement", "trainer", "engines", "capacity")
 _NOT_ABOUT_LAYOUT = ("colocated-overlap", "engine-argument", "engine-batch", "engine-experts", "graph-memory")
 _ROOMY_SEQUENCES = 16  # of the full context, in an engine's cache
 _MAX_TRIALS = 100
+_MAX_ENGINES = 6  # engine settings that are tried with each trainer
 _COMFORTABLE_SHARE = 0.9  # of a device; the estimate may be a tenth too low
 _HIGHER_FRACTIONS = (0.8, 0.95)
 
@@ -80,7 +81,8 @@ def _splits(job: Job) -> list[Changes]:
     total = sum(sizes := job.cluster.node_sizes)
     if job.is_colocated:
         return [{"train.devices": total, "rollout.devices": total}]
-    counts = dict.fromkeys([job.train.devices, total // 2, total * 3 // 4, total - sizes[-1]])
+    but_nodes = (total - sum(sizes[-count:]) for count in (1, 2, 4, 8))
+    counts = dict.fromkeys([job.train.devices, total // 2, total * 3 // 4, *but_nodes])
     return [{"train.devices": n, "rollout.devices": total - n} for n in counts if 0 < n < total]
 
 
@@ -90,18 +92,42 @@ def _engines(job: Job, shape: Architecture) -> Iterator[Changes]:
         yield {"rollout.devices_per_engine": 1}
         return
     options = []
-    own = job.rollout.memory_fraction
+    own, node = job.rollout.memory_fraction, max(job.cluster.node_sizes)
     fractions = [own, *(fraction for fraction in _HIGHER_FRACTIONS if fraction > own)]
-    for fraction, width in product(fractions, divisors(job.rollout.devices, max(job.cluster.node_sizes))):
-        changed = with_values(job, {"rollout.devices_per_engine": width, "rollout.memory_fraction": fraction})
-        if passes(changed, "engines") and (cached := memory.cached_sequences(changed, shape)) != 0:
-            wanted = min(_ROOMY_SEQUENCES, samples_per_step(job) * width // job.rollout.devices)
-            is_last_resort = fraction > max(own, _HIGHER_FRACTIONS[0])
-            cache = memory.cache_of(changed)
-            chosen = (cache and cache.better_fraction) or fraction
-            options.append((is_last_resort, max(wanted - (cached or wanted), 0), fraction, width, chosen))
-    for width, chosen in islice(dict.fromkeys(option[-2:] for option in sorted(options)), 3):
-        yield {"rollout.devices_per_engine": width, "rollout.memory_fraction": chosen}
+    for fraction, degrees in product(fractions, _engine_degrees(job, shape)):
+        changed = with_values(job, degrees | {"rollout.memory_fraction": fraction})
+        if not _can_run(changed) or (cached := memory.cached_sequences(changed, shape)) == 0:
+            continue
+        rollout, cache = changed.rollout, memory.cache_of(changed)
+        wanted = min(_ROOMY_SEQUENCES, samples_per_step(job) * rollout.tensor_parallel // rollout.devices)
+        is_last_resort = fraction > max(own, _HIGHER_FRACTIONS[0])
+        width, lacking = rollout.devices_per_engine, max(wanted - (cached or wanted), 0)
+        # Across nodes, each further node costs more than a higher fraction. Ties go to the largest cache in all.
+        num_nodes, whole_cache = -(-width // node), (cached or 0) * rollout.data_parallel * (width > node)
+        order = (is_last_resort, num_nodes > 1, lacking, num_nodes, fraction, width, -whole_cache)
+        options.append((order, degrees | {"rollout.memory_fraction": (cache and cache.better_fraction) or fraction}))
+    ranked = (tuple(changes.items()) for _, changes in sorted(options, key=lambda option: option[0]))
+    yield from map(dict, islice(dict.fromkeys(ranked), _MAX_ENGINES))
+
+
+def _engine_degrees(job: Job, shape: Architecture) -> Iterator[Changes]:
+    """Across nodes, a model with experts keeps its tensor parallelism within each node, and shares the experts."""
+    rollout, node = job.rollout, max(job.cluster.node_sizes)
+    has_experts = bool(shape.count_sparse_layers())
+    for width in divisors(rollout.devices):
+        shares_experts = width > node and has_experts
+        own = dict.fromkeys([rollout.data_parallel, 1])
+        for ranks in [width // size for size in divisors(gcd(width, node))] if shares_experts else own:
+            degrees = {"devices_per_engine": width, "data_parallel": ranks}
+            degrees["expert_parallel"] = shares_experts or rollout.expert_parallel
+            yield {f"rollout.{name}": value for name, value in degrees.items()}
+
+
+def _can_run(job: Job) -> bool:
+    """Whether the engines pass their rules, without a warning that would rule the layout out."""
+    is_split_needlessly = job.rollout.devices_per_engine <= max(job.cluster.node_sizes) and engine_shares(job)
+    has_buffer = dispatch.needed_megabytes(job) <= dispatch.buffer_megabytes(job)
+    return not is_split_needlessly and has_buffer and passes(job, "engines")
 
 
 def _trainers(job: Job, shape: Architecture, devices: int) -> Iterator[tuple[float, Changes]]:

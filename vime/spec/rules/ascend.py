@@ -71,16 +71,17 @@ def _weight_formats(job: Job, switches: Switches) -> Problems:
 
 
 def _communication(job: Job, switches: Switches) -> Problems:
-    width = job.rollout.devices_per_engine
+    width = job.rollout.tensor_parallel
+    holder = "an engine" if job.rollout.data_parallel == 1 else "a data-parallel rank"
     if (first := switches["enable_flashcomm1"]).value:
         if width == 1:
-            yield error(first.key, "FlashComm needs an engine of several devices, and this has 1", "set it to 0")
+            yield error(first.key, f"FlashComm needs {holder} of several devices, and this has 1", "set it to 0")
         elif _has_experts(job) and not job.rollout.expert_parallel:
             message = "FlashComm needs expert parallelism for a model with experts"
             yield error(first.key, message, "set rollout.expert_parallel: true, or set it to 0")
     second, sizes = switches["enable_flashcomm2_parallel_size"], divisors(width)[:-1]
     if _count(second.value) and second.value not in sizes:
-        message = f"FlashComm2's size must be below an engine's {width} devices, and divide them"
+        message = f"FlashComm2's size must be below {holder}'s {width} devices, and divide them"
         yield error(second.key, message, f"set it to {either([0, *sizes])}")
     if switches["enable_mc2_hierarchy_comm"].value and (fused := switches["enable_fused_mc2"]).value:
         yield error(fused.key, "fused MC2 cannot be used with enable_mc2_hierarchy_comm", "set it to 0")
@@ -103,7 +104,10 @@ def _unusable_features(job: Job, switches: Switches) -> Problems:
     for part in _FINE_GRAINED:
         size = _count(switches[name := f"finegrained_tp_config.{part}_tensor_parallel_size"].value)
         is_dense = job.model.shape and not _has_experts(job)
-        if size > 1 or (size and (is_dense or part in refused_at_any_size)):
+        ranks = job.rollout.data_parallel
+        if size and ranks > 1 and not is_dense and (size > 1 or part in refused_at_any_size):
+            reasons[name] = "splits weights over data-parallel ranks, which vime's weight sync does not support"
+        elif size > 1 or (size and (is_dense or part in refused_at_any_size)):
             reasons[name] = "needs a model with experts in a data-parallel engine"
     for name, reason in reasons.items():
         if (setting := switches[name]).value:

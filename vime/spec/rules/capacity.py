@@ -10,7 +10,7 @@ from vime.spec.planning.layout import divisors
 from vime.spec.planning.memory import MAX_FRACTION_WITH_GRAPHS, gib, less_host_memory
 from vime.spec.rules.base import Problems, error, rule, warning
 from vime.spec.rules.batches import beyond_positions
-from vime.spec.rules.engines import engine_batch, engine_heads, engine_placement
+from vime.spec.rules.engines import engine_batch, engine_data_parallel, engine_heads, engine_placement
 from vime.spec.rules.trainer import expert_devices, pipeline_stages, sequence_parallel, trainer_heads
 
 _SUGGEST = "`vime plan --suggest` looks for a layout that fits; if it finds none, add nodes"
@@ -90,14 +90,24 @@ def _room_for_engine(job: Job, shape: Architecture, capacity: int) -> str:
             break
     if fixes:
         return ", or ".join(fixes)
-    widest = max(width for width in divisors(max(job.cluster.node_sizes)) if shape.num_attention_heads % width == 0)
-    best = with_values(job, {"rollout.devices_per_engine": widest})
+    best = min(_with_widest_engines(job, shape), key=lambda changed: _percent_needed(changed, shape, capacity))
     if _percent_needed(best, shape, capacity) <= 95:
         return _SUGGEST
     phase = memory.generating(best, shape)
     if phase.total - phase.parts["KV cache"] < most * capacity // 100:
-        return "even the widest engine that a node can hold has no room for this context; shorten it"
-    return "an engine stays within one node, and even the widest is too small; it takes larger nodes or a smaller model"
+        return "even the widest engine has no room for this context; shorten it"
+    if job.runtime == "upstream":
+        return "upstream's engines stay within one node, and even the widest is too small; use larger nodes"
+    return "even an engine on all of the cluster's devices is too small; add nodes"
+
+
+def _with_widest_engines(job: Job, shape: Architecture) -> Iterator[Job]:
+    """Yields the job with engines as wide as its cluster allows, whatever the trainer needs."""
+    sizes, is_bundled = job.cluster.node_sizes, job.runtime == "bundled"
+    devices = sum(sizes) if is_bundled else max(sizes)
+    for tensor in divisors(shape.num_attention_heads, devices):
+        ranks = devices // tensor if is_bundled and shape.count_sparse_layers() else 1
+        yield with_values(job, {"rollout.devices_per_engine": tensor * ranks, "rollout.data_parallel": ranks})
 
 
 def _percent_needed(job: Job, shape: Architecture, capacity: int) -> int:
@@ -106,10 +116,10 @@ def _percent_needed(job: Job, shape: Architecture, capacity: int) -> int:
 
 def _with_wider_engines(job: Job) -> Iterator[Job]:
     """Yields the job with each wider engine that can be placed and can load the model, narrowest first."""
-    for width in divisors(job.rollout.devices, max(job.cluster.node_sizes)):
+    for width in divisors(job.rollout.devices):
         changed = with_values(job, {"rollout.devices_per_engine": width})
         if width > job.rollout.devices_per_engine and not any(
-            list(each.check(changed)) for each in (engine_placement, engine_heads)
+            list(each.check(changed)) for each in (engine_data_parallel, engine_placement, engine_heads)
         ):
             yield changed
 

@@ -121,7 +121,8 @@ def port_clash(job: Job) -> Problems:
     Fails: cluster.ports={ray: 25010, hccl_host: 25000-25050}
     Passes: cluster.ports={ray: 24999, hccl_host: 25000-25050}
     """
-    spans = {name: port_range(ports, 1) if isinstance(ports, int) else ports for name, ports in PortLayout.of(job)}
+    used = {name: ports for name, ports in PortLayout.of(job) if ports}
+    spans = {name: port_range(ports, 1) if isinstance(ports, int) else ports for name, ports in used.items()}
     for (name, one), (other_name, other) in combinations(spans.items(), 2):
         if one.first <= other.last and other.first <= one.last:
             keys = [f"cluster.ports.{each}" for each in (name, other_name) if each in PINNABLE_PORTS]

@@ -1,32 +1,36 @@
 """Rules on the engines' placement, parallelism and arguments."""
 
 from collections.abc import Iterable
-from itertools import accumulate, islice
+from itertools import islice
 from math import gcd
 
 from vime.spec.backends.engine_args import (
     DERIVED_ENGINE_ARGS,
     argument_name,
     arguments_of_device,
+    arguments_of_layout,
     ascend_keys,
     engine_arguments,
     engine_settings,
     from_json,
+    max_num_seqs,
     runs_pinned_vllm,
     vllm_arguments,
     vllm_version,
 )
 from vime.spec.backends.upstream import known_flags
+from vime.spec.families.limits import or_use
 from vime.spec.findings import nearest
 from vime.spec.loading.other_names import key_for, missing_feature
 from vime.spec.models import Job
 from vime.spec.models.rollout import Rollout
-from vime.spec.planning.layout import divisors, first_engine_slot
+from vime.spec.planning import dispatch
+from vime.spec.planning.layout import divisors, engine_shares
 from vime.spec.rules.base import Problems, either, error, rule, warning
 from vime.spec.rules.placement import colocated_devices
 from vime.spec.rules.settings import backend_setting
 
-_WIDTH = "rollout.devices_per_engine"
+_WIDTH, _RANKS = "rollout.devices_per_engine", "rollout.data_parallel"
 
 
 def _context(job: Job) -> int:
@@ -35,59 +39,105 @@ def _context(job: Job) -> int:
 
 
 def _widths(job: Job) -> dict[str, Iterable[int]]:
-    return {_WIDTH: divisors(job.rollout.devices, job.hardware.max_devices_per_node)}
+    return {_WIDTH: divisors(job.rollout.devices)}
 
 
-@rule("error", after=[backend_setting, colocated_devices])
+@rule("error", after=[backend_setting])
+def engine_data_parallel(job: Job) -> Problems:
+    """`rollout.data_parallel` does not divide an engine's devices, or has nothing to share.
+
+    An engine's data-parallel ranks each hold all but the experts, which they share. Without experts, they
+    would only be separate engines. Upstream's train.py is not given this key.
+
+    Fails: rollout={devices_per_engine: 4, data_parallel: 2}
+    Passes: rollout={devices_per_engine: 2, data_parallel: 1}
+    """
+    ranks, width, shape = job.rollout.data_parallel, job.rollout.devices_per_engine, job.model.shape
+    if ranks == 1:
+        return
+    if job.runtime == "upstream":
+        message = "upstream's train.py is not given rollout.data_parallel"
+        yield error(_RANKS, message, "remove it" + or_use(job, "runtime", "bundled"))
+    elif shape and not shape.count_sparse_layers():
+        narrower = f", and set {_WIDTH} to {width // ranks} for as many separate engines" * (width % ranks == 0)
+        yield error(_RANKS, "the model has no experts for data-parallel ranks to share", f"remove it{narrower}")
+    elif width % ranks:
+        message = f"an engine's {width} devices do not make {ranks} data-parallel ranks"
+        hint = "devices_per_engine counts the devices of all ranks, so make it a multiple"
+        yield error([_RANKS, _WIDTH], message, hint, {_RANKS: divisors(width)} | _widths(job))
+
+
+@rule("error", "warning", after=[backend_setting, colocated_devices])
 def engine_placement(job: Job) -> Problems:
-    """The rollout's devices do not make whole engines, each within one node.
+    """The rollout's devices do not make whole engines, or an engine is split badly over nodes.
 
     Devices are handed out in the order of the nodes, to the trainer first unless the roles are colocated.
+    An engine that spans nodes needs equally many devices on each. It is a warning if it would fit in one.
 
     Fails: rollout={devices: 2, devices_per_engine: 4}
     Passes: rollout={devices: 4, devices_per_engine: 2}
     """
-    devices, width, sizes = job.rollout.devices, job.rollout.devices_per_engine, job.cluster.node_sizes
-    start = first_engine_slot(job)
-    if width > max(sizes):
-        message = f"an engine of {width} devices does not fit in a node of {max(sizes)}"
-        yield error(_WIDTH, message, "an engine stays within one node", _widths(job))
-    elif devices % width:
+    devices, width = job.rollout.devices, job.rollout.devices_per_engine
+    if devices % width:
         message = f"the rollout's {devices} devices do not make whole engines of {width}"
         below = devices - devices % width
         counts = {} if job.is_colocated else {"rollout.devices": [n for n in (below, below + width) if n]}
-        keys = ["rollout.devices", _WIDTH]
+        keys = [_WIDTH, "rollout.devices"] if width > max(job.cluster.node_sizes) else ["rollout.devices", _WIDTH]
         yield error(keys, message, "make one a multiple of the other", _widths(job) | counts)
-    elif edge := next((e for e in accumulate(sizes) if start < e < start + devices and (e - start) % width), 0):
-        first = edge - (edge - start) % width
-        message = f"an engine would take devices {first} to {first + width - 1}, but a node ends after {edge - 1}"
-        hint = "choose a width that divides what the trainer leaves of each node"
-        yield error([_WIDTH, "train.devices"], message, hint, _widths(job))
+    else:
+        problems = (problem for shares in engine_shares(job) for problem in _split_problems(job, shares))
+        yield from sorted(problems, key=lambda problem: problem.severity != "error")[:1]
 
 
-@rule("error", after=[backend_setting])
+def _split_problems(job: Job, shares: list[int]) -> Problems:
+    """`shares` has the number of one engine's devices on each of its nodes."""
+    width, tensor, keys = job.rollout.devices_per_engine, job.rollout.tensor_parallel, [_WIDTH, "train.devices"]
+    counts = shares if len(shares) <= 4 else [*shares[:2], "...", shares[-1]]
+    split = f"an engine would take {' + '.join(map(str, counts))} devices of {len(shares)} nodes"
+    within_nodes = "choose a width that divides what the trainer leaves of each node"
+    if job.runtime == "upstream":
+        yield error(keys, f"{split}, and upstream's engines stay within one", within_nodes, _widths(job))
+    elif len(set(shares)) > 1:
+        hint = f"{within_nodes}, or give the engines whole nodes"
+        yield error(keys, f"{split}, and vLLM needs equally many on each", hint, _widths(job))
+    elif width % job.rollout.data_parallel == 0 and tensor % shares[0] and shares[0] % tensor:
+        message = f"{split}, which data-parallel ranks of {tensor} devices do not fill evenly"
+        hint = "give each node whole ranks, or each rank whole nodes"
+        yield error([_RANKS, _WIDTH], message, hint, {_RANKS: divisors(width)})
+    elif width <= max(job.cluster.node_sizes):
+        yield warning(keys, f"{split}, though it would fit in one; every token would cross the network", within_nodes)
+
+
+@rule("error", after=[backend_setting, engine_data_parallel])
 def engine_heads(job: Job) -> Problems:
     """The model cannot be split over an engine's devices.
 
     vLLM splits the query heads and the feed-forward blocks. It splits the key-value heads too, or repeats
-    them if the devices are a multiple of them.
+    them if the devices are a multiple of them. With `data_parallel`, only the experts are split over all of
+    an engine's devices, and the rest over those of one rank.
 
     Fails: model.path=Qwen/Qwen2.5-7B; placement=colocated; rollout.devices_per_engine=8
     Passes: model.path=Qwen/Qwen2.5-7B; placement=colocated; rollout.devices_per_engine=4
     """
     if not (shape := job.model.shape):
         return
-    width, splits_experts = job.rollout.devices_per_engine, not job.rollout.expert_parallel
+    width, whole = job.rollout.tensor_parallel, job.rollout.devices_per_engine
     sizes = {
         "attention heads": shape.num_attention_heads,
         "key-value heads": shape.num_key_value_heads if width % shape.num_key_value_heads else 0,
         "feed-forward columns": shape.intermediate_size if shape.has_dense_layers else 0,
-        "columns in an expert": shape.expert_size if shape.count_sparse_layers() and splits_experts else 0,
     }
-    for what, size in sizes.items():
-        if size % width:
-            message = f"the model's {size} {what} do not divide over an engine's {width} devices"
-            yield error(_WIDTH, message, "choose a width that divides them", _widths(job))
+    owner = "an engine's" if width == whole else "a data-parallel rank's"
+    splits = [(what, size, width, owner) for what, size in sizes.items()]
+    if shape.count_sparse_layers() and not job.rollout.expert_parallel:
+        splits.append(("columns in an expert", shape.expert_size, whole, "an engine's"))
+    elif shape.count_sparse_layers() and job.hardware.is_ascend:  # vLLM-Ascend gives each device equally many
+        splits.append(("experts", shape.num_experts, whole, "an engine's"))
+    ranks = {_RANKS: divisors(whole)} if shape.count_sparse_layers() else {}
+    for what, size, devices, whose in splits:
+        if size % devices:
+            message = f"the model's {size} {what} do not divide over {whose} {devices} devices"
+            yield error(_WIDTH, message, "choose a width that divides them", _widths(job) | ranks)
 
 
 @rule("error", after=[backend_setting])
@@ -152,6 +202,9 @@ def engine_argument(job: Job) -> Problems:
             continue
         if name in arguments_of_device(job):
             yield error(key, f"vime derives {name} on {job.cluster.hardware}", "remove it; the runtime relies on it")
+        elif name.removeprefix("no_") in arguments_of_layout(job):
+            message = f"vime derives {name} for an engine with several nodes or data-parallel ranks"
+            yield error(key, message, "remove it; the runtime relies on it")
         elif name not in vllm_arguments(job):
             report = error if job.runtime == "bundled" else warning
             yield report(key, f"vLLM {vllm_version(job)} has no argument {name[:60]}", _hint_for_unknown(job, name))
@@ -205,10 +258,33 @@ def engine_context_split(job: Job) -> Problems:
     setting, shape = engine_settings(job).get("decode_context_parallel_size"), job.model.shape
     if not (setting and shape and isinstance(setting.value, int)):
         return
-    width, heads = job.rollout.devices_per_engine, shape.num_key_value_heads
+    width, heads = job.rollout.tensor_parallel, shape.num_key_value_heads
     sizes = divisors(gcd(width, shape.num_attention_heads // heads), max(width // heads, 1))
     if setting.value not in sizes:
+        holder = "an engine" if job.rollout.data_parallel == 1 else "a data-parallel rank"
         message = (
-            f"an engine of {width} devices, with {heads} key-value heads, cannot split its cache {setting.value} ways"
+            f"{holder} of {width} devices, with {heads} key-value heads, cannot split its cache {setting.value} ways"
         )
         yield error(setting.key, message, f"set it to {either(sizes)}")
+
+
+@rule("warning", after=[engine_heads, engine_batch, engine_placement])
+def dispatch_buffer(job: Job) -> Problems:
+    """HCCL's buffer is too small for the tokens that an engine's devices send to each other's experts.
+
+    vLLM-Ascend's fused dispatch then fails, at startup or in the first full batch. A larger `HCCL_BUFFSIZE`
+    takes memory in each of the trainer's process groups too, so prefer fewer sequences.
+
+    Fails: model.path=Qwen/Qwen3-30B-A3B; cluster.hardware=a3; train.devices=8; train.offload.optimizer=true;
+        train.parallel.expert=8; rollout={devices: 8, devices_per_engine: 8, data_parallel: 8, expert_parallel: true}
+    Passes: model.path=Qwen/Qwen3-30B-A3B; cluster.hardware=a3; train.devices=8; train.offload.optimizer=true;
+        train.parallel.expert=8; rollout={devices: 8, devices_per_engine: 8, data_parallel: 4, expert_parallel: true}
+    """
+    needed, size, sequences = dispatch.needed_megabytes(job), dispatch.buffer_megabytes(job), max_num_seqs(job)
+    if needed > size:
+        fewer = (count for count in (256, 192, 128, 96, 64, 32, 16, 8) if dispatch.needed_megabytes(job, count) <= size)
+        fixes = [f"set rollout.engine_args.max_num_seqs to {count}" for count in islice(fewer, 1)]
+        fixes.append(f"set env.{dispatch.BUFFER_VARIABLE} to {needed}")
+        message = f"dispatching {sequences} sequences to the experts needs {needed} MB, and HCCL's buffer has {size}"
+        keys = [f"env.{dispatch.BUFFER_VARIABLE}", "rollout.engine_args.max_num_seqs", _RANKS, _WIDTH]
+        yield warning(keys, message, ", or ".join(fixes))

@@ -57,7 +57,8 @@ def _transformers_settings(job: Job) -> Problems:
         yield error("rollout.backend", "the transformers engine runs only on cpu", "use vllm")
         return
     hint = "remove it" + or_use(job, "rollout.backend", "vllm")
-    for name in _changed_keys(rollout, "devices_per_engine", "memory_fraction", "expert_parallel", "eager"):
+    only_vllms = ("devices_per_engine", "data_parallel", "memory_fraction", "expert_parallel", "eager")
+    for name in _changed_keys(rollout, *only_vllms):
         yield error(f"rollout.{name}", f"the transformers engine cannot honour rollout.{name}", hint)
     for name in rollout.engine_args:
         if name != "max_num_seqs":

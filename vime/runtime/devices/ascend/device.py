@@ -48,7 +48,7 @@ class AscendDevice:
         if chosen := job.env.get("OMP_NUM_THREADS"):
             return int(chosen)
         devices = {slot.device for slot in layout.trainer if slot.node == self.node}
-        devices |= {device for engine in layout.engines if engine.node == self.node for device in engine.devices}
+        devices |= set(layout.engine_devices(self.node))
         return max(len(os.sched_getaffinity(0)) // len(devices), 1)
 
     def prepare_megatron(self) -> MegatronAdapter:
@@ -60,7 +60,7 @@ class AscendDevice:
         return kernel_checks.fused_kernels(job, shape, num_tokens, self.torch_device)
 
     def engine_launch(self, engine: EngineLayout) -> EngineLaunch:
-        return vllm_launch(self.compiled.job, engine)
+        return vllm_launch(self.compiled.job, next(part for part in engine.parts if part.node == self.node))
 
     def transport(self, rank: int) -> Transport:
         return (NpuIpcHandles if self.compiled.job.is_colocated else HcclBroadcast)(self.compiled, rank)

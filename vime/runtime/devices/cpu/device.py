@@ -25,10 +25,10 @@ class CpuDevice:
     peak_memory = staticmethod(memory.take_peak_memory)
 
     def __init__(self, compiled: JobFile, node: str) -> None:
-        self.compiled = compiled
+        self.compiled, self.node = compiled, node
         layout = compiled.layout
         self.num_ranks = sum(slot.node == node for slot in layout.trainer)
-        self.num_engine_workers = sum(len(engine.devices) for engine in layout.engines if engine.node == node)
+        self.num_engine_workers = len(layout.engine_devices(node))
 
     def activate(self, device_id: int) -> None:
         import torch
@@ -56,7 +56,7 @@ class CpuDevice:
     def engine_launch(self, engine: EngineLayout) -> EngineLaunch:
         threads = {"OMP_NUM_THREADS": str(self._threads(self.num_engine_workers))}
         is_vllm = self.compiled.job.rollout.backend == "vllm"
-        launch = vllm_launch(self.compiled, engine) if is_vllm else EngineLaunch()
+        launch = vllm_launch(self.compiled, self.node) if is_vllm else EngineLaunch()
         launch.env |= memory.KEEP_FREED_MEMORY | threads
         return launch
 

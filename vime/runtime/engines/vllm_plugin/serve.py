@@ -14,19 +14,22 @@ import time
 from typing import Any
 
 from vime.runtime.engines.vllm_plugin.middleware import read_secret
+from vime.runtime.engines.vllm_plugin.stores import bind_stores
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.network import listen
 
 
 def main(model: str, arguments: dict[str, Any]) -> None:
     read_secret()  # the middleware would notice a missing one only after the model has loaded
-    # vLLM would share a taken port with another vLLM, and each would get some of the other's requests.
-    listen(arguments["host"], arguments["port"]).close()
+    if not arguments.get("headless"):
+        # vLLM would share a taken port with another vLLM, and each would get some of the other's requests.
+        listen(arguments["host"], arguments["port"]).close()
     _kill_workers_on_exit()
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 
     cli_env_setup()
+    bind_stores()
     args = parse(model, arguments)
     ServeSubcommand().validate(args)
     ServeSubcommand.cmd(args)
@@ -86,7 +89,9 @@ def _refuse(problem: str) -> None:
     raise JobError(f"vLLM refuses rollout.engine_args: {problem}. `vllm serve --help=all` lists what it takes")
 
 
-if __name__ == "__main__":
+if __name__ == "__mp_main__":  # a process that vLLM spawns. Its data-parallel ranks meet before they load plugins
+    bind_stores()
+elif __name__ == "__main__":
     try:
         main(sys.argv[1], json.loads(sys.argv[2]))
     except JobError as error:

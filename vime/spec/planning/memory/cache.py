@@ -18,7 +18,7 @@ _STEP = 5  # percent; the estimate is no finer
 
 
 class Cache(NamedTuple):
-    """The size of one engine's KV cache, and what its samples need."""
+    """The size of the KV cache of one engine, or one of its data-parallel ranks, and what its samples need."""
 
     num_samples: int  # in flight at once
     needed_tokens: int  # if all of them reach the length limit
@@ -46,9 +46,9 @@ def _demand(job: Job) -> tuple[int, int]:
     """Returns the number of samples in flight on an engine, and their tokens."""
     rollout, settings = job.rollout, {name: setting.value for name, setting in engine_settings(job).items()}
     steps_at_once = job.train.overlap + 1 if job.train.overlap > 1 else 1
-    share = ceil(steps_at_once * samples_per_step(job) * rollout.devices_per_engine / rollout.devices)
+    share = ceil(steps_at_once * samples_per_step(job) * rollout.tensor_parallel / rollout.devices)
     if rollout.agent:
-        share = min(share, ceil(rollout.agent.processes * rollout.devices_per_engine / rollout.devices))
+        share = min(share, ceil(rollout.agent.processes * rollout.tensor_parallel / rollout.devices))
     num_samples = min(share, max_num_seqs(job))
     if rollout.is_multi_turn:
         return num_samples, num_samples * rollout.max_context_tokens

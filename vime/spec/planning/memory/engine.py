@@ -11,9 +11,9 @@ _SIZING_ARGS = {"quantization", "cpu_offload_gb", "kv_cache_dtype", "kv_cache_me
 
 def generating(job: Job, shape: Architecture) -> Phase:
     """The least memory that an engine's device needs, with a KV cache for one sequence of the full context."""
-    width = job.rollout.devices_per_engine
-    count = count_parameters(shape, tensor=width)
-    heads = max(shape.num_key_value_heads // width, 1)
+    width, tensor = job.rollout.devices_per_engine, job.rollout.tensor_parallel
+    count = count_parameters(shape, tensor=tensor)
+    heads = max(shape.num_key_value_heads // tensor, 1)
     cache = 2 * shape.num_hidden_layers * heads * shape.head_dim * job.rollout.max_context_tokens
     parts: dict[str, float] = {
         "engine weights": (count.dense + count.experts / width) * item_size(job),
@@ -29,7 +29,7 @@ def engine_budget(job: Job) -> int | None:
 
 
 def cached_sequences(job: Job, shape: Architecture) -> int | None:
-    """How many sequences of the full context an engine's cache holds."""
+    """How many sequences of the full context an engine's cache holds, on each data-parallel rank."""
     phase, budget = generating(job, shape), engine_budget(job)
     return budget and max((budget - phase.total) // phase.parts["KV cache"] + 1, 0)
 

@@ -8,16 +8,16 @@ from vime.runtime.system.errors import JobError
 from vime.spec.backends.engine_args import Setting, engine_settings, graph_mode
 from vime.spec.models import Job
 from vime.spec.planning.environment import engine_variables
-from vime.spec.planning.layout import EngineLayout
+from vime.spec.planning.layout import EnginePart
 
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 
 
-def vllm_launch(job: Job, engine: EngineLayout) -> EngineLaunch:
-    """One engine's variables and arguments. launch.sh exports the variables that all processes share."""
+def vllm_launch(job: Job, part: EnginePart) -> EngineLaunch:
+    """An engine's variables and arguments on one node. launch.sh exports the variables that all processes share."""
     if job.rollout.backend != "vllm":
         raise JobError(f"the {job.rollout.backend} engine cannot run on an NPU; set rollout.backend: vllm")
-    env = {VISIBLE_DEVICES: ",".join(map(str, sorted(map(visible_id, engine.devices))))} | engine_variables(job)
+    env = {VISIBLE_DEVICES: ",".join(map(str, sorted(map(visible_id, part.devices))))} | engine_variables(job)
     if job.is_colocated:
         env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # handles are pickled; the route requires the run's secret
     arguments = {

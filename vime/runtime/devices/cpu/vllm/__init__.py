@@ -3,10 +3,9 @@
 from vime.runtime.devices.base import EngineLaunch
 from vime.runtime.system.environment import DEVICE_MODULE_VARIABLE
 from vime.spec.job_file import JobFile
-from vime.spec.planning.layout import EngineLayout
 
 
-def vllm_launch(compiled: JobFile, engine: EngineLayout) -> EngineLaunch:
+def vllm_launch(compiled: JobFile, node: str) -> EngineLaunch:
     job = compiled.job
     env = {
         DEVICE_MODULE_VARIABLE: f"{__name__}.patches",
@@ -16,7 +15,7 @@ def vllm_launch(compiled: JobFile, engine: EngineLayout) -> EngineLaunch:
     if job.rollout.eager:
         # Even in eager mode vLLM compiles parts of its sampler, which takes longer than a small job does.
         env["TORCH_COMPILE_DISABLE"] = "1"
-    num_devices = len(compiled.layout.nodes_by_name[engine.node].devices)
+    num_devices = len(compiled.layout.nodes_by_name[node].devices)
     arguments = {
         "worker_cls": f"{__name__}.worker.StandInWorker",
         "weight_transfer_config": {"backend": "shared_memory" if job.is_colocated else "gloo"},
@@ -25,7 +24,7 @@ def vllm_launch(compiled: JobFile, engine: EngineLayout) -> EngineLaunch:
         # The flag asks for an allocator that a CPU lacks. The worker sleeps without it.
         "enable_sleep_mode": False,
     }
-    if len(engine.devices) == 1:
+    if job.rollout.devices_per_engine == 1:
         # Saves a process. Under its short name, "uni", vLLM would replace it in order to bind threads.
         arguments["distributed_executor_backend"] = "vllm.v1.executor.uniproc_executor.UniProcExecutor"
     return EngineLaunch(env, arguments)

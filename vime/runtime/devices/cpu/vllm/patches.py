@@ -3,6 +3,9 @@
 import os
 from typing import Any
 
+import torch
+from torch import Tensor
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue, SpinCondition
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.models import registry
@@ -20,9 +23,33 @@ def prepare() -> None:
     if RENDEZVOUS_VARIABLE not in os.environ:
         # torch's tcp:// store listens on every interface, and a file with a name would outlive a kill.
         os.environ[RENDEZVOUS_VARIABLE] = f"file:///proc/{os.getpid()}/fd/{memory_file('rendezvous')}"
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gather_uneven, _reduce_scatter_uneven
     _fork_workers()
     _unlink_queues_once_joined()
     _wait_without_spinning()
+
+
+def _all_gather_uneven(communicator: Any, rows: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
+    """Gives the experts the tokens of all data-parallel ranks. gloo gathers only equal sizes, so it pads."""
+    if isinstance(rows, list):
+        return [_all_gather_uneven(communicator, each, dim, sizes) for each in rows]
+    if dim != 0:
+        raise NotImplementedError("vLLM gathers uneven tensors only along their first dimension")
+    sizes = sizes or [len(rows)] * communicator.world_size
+    padded = rows.new_zeros(max(sizes), *rows.shape[1:])
+    padded[: len(rows)] = rows
+    gathered = [torch.empty_like(padded) for _ in sizes]
+    torch.distributed.all_gather(gathered, padded, group=communicator.device_group)
+    return torch.cat([each[:size] for each, size in zip(gathered, sizes, strict=True)])
+
+
+def _reduce_scatter_uneven(communicator: Any, whole: Tensor, dim: int = -1, sizes: list[int] | None = None) -> Tensor:
+    """Sums the experts' outputs, and returns this rank's own tokens."""
+    total = whole.clone(memory_format=torch.contiguous_format)
+    torch.distributed.all_reduce(total, group=communicator.device_group)
+    shares = total.split(sizes, dim) if sizes else total.chunk(communicator.world_size, dim)
+    own: Tensor = shares[communicator.rank_in_group]
+    return own
 
 
 def _fork_workers() -> None:
