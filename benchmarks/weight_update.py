@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.figures import Figure, in_new_process
-from vime.runtime.models.loading import checkpoint_views
+from vime.runtime.models.checkpoint import checkpoint_views
 from vime.runtime.transports.endpoint import Endpoint
 from vime.spec.job_file import JobFile
 from vime.spec.loading.loader import load

@@ -61,7 +61,8 @@ def test_a_node_needs_only_the_models_that_it_reads(node):
 
     assert [missing(name) for name in "abc"] == [["path", "weights"], ["path"], []]
     assert missing("a", {"algorithm.kl_loss_coef": 0.1}) == ["path", "weights", "reference"]
-    assert missing("b", {"train.devices": 4}) == ["path"]
+    assert missing("a", {"algorithm.kl_loss_coef": 0.1, "train.lora.rank": 4}) == ["path", "weights", "reference"]
+    assert missing("b", {"train.devices": 4}) == ["path", "weights"]
     assert missing("b", {"train.devices": 4, "train.backend": "megatron"}) == ["path", "weights"]
 
 

@@ -35,10 +35,10 @@ def test_a_family_is_refused_even_if_its_sizes_have_other_names(node):
 
 
 def test_a_preset_does_not_hide_what_the_folder_holds(node):
-    edit_json(node.model / "config.json", rope_scaling={"type": "yarn", "factor": 4.0})
+    edit_json(node.model / "config.json", rope_scaling={"type": "dynamic", "factor": 4.0})
     changes = MEGATRON | {"model.architecture": "qwen3-0.6b"}
     assert re.fullmatch(
-        "error: .*megatron cannot compute yarn RoPE; set train.backend: fsdp", node.check("shape", changes)
+        "error: .*megatron cannot compute dynamic RoPE; set train.backend: fsdp", node.check("shape", changes)
     )
 
 

@@ -80,8 +80,8 @@ def test_settings_that_only_the_replaced_backend_takes_are_listed(shrunk):
 
 
 def test_a_model_that_megatron_would_refuse_is_still_refused(shrunk):
-    with pytest.raises(JobError, match="megatron cannot compute yarn"):
-        shrunk(load(DENSE, ["model.config_overrides.rope_scaling={rope_type: yarn, factor: 2}"]).job, NEITHER)
+    with pytest.raises(JobError, match="megatron cannot compute a qwen3_5 model"):
+        shrunk(load(DENSE, ["model.architecture=qwen3.5-4b"]).job, NEITHER)
 
 
 @pytest.mark.heavy

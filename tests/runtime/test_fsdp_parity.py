@@ -86,7 +86,13 @@ def test_uneven_sample_counts(model, loss_average):
     assert_parity(parity_job(model, 2, {"algorithm.loss_average": loss_average}), max_samples_per_episode=3)
 
 
-@pytest.mark.parametrize(("family", "is_tied"), [("llama", True), ("qwen2", False), ("qwen3_moe", False)])
+@pytest.mark.parametrize(
+    ("family", "is_tied"),
+    [
+        *[("llama", True), ("qwen2", False), ("qwen3_moe", False), ("deepseek_v3", False), ("qwen3_5_moe", False)],
+        *[slow("glm4_moe", False), slow("glm4_moe_lite", False), slow("qwen3_next", False), slow("qwen3_5", True)],
+    ],
+)
 def test_model_families(tmp_path, family, is_tied):
     folder = make_model(tmp_path, family, tie_word_embeddings=is_tied, pad_token_id=5)
     assert_parity(parity_job(folder, 2, {"train.parallel.context": 2}))

@@ -14,16 +14,23 @@ from vime.spec.job_file import JobFile
 from vime.spec.planning.plan import plan
 
 FSDP = {"train.backend": "fsdp", "train.parallel": {}}
+MEGATRON = {"train.backend": "megatron"}
+LORA = {"train.lora.rank": 8, "train.optimizer.lr": 1e-5}
 OVERRIDES, HF, ARGS = "model.config_overrides", "rollout.engine_args.hf_overrides", "train.backend_args"
 LENGTH = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 2.0, LENGTH: 32768}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 64, "long_factor": [2.0] * 64}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 LONG = {"rollout.max_response_tokens": 50000, "lint.ignore": ["token-budget", "trainer-memory", "engine-memory"]}
 THINKING = {"data.chat_template": True, "reward": "deepscaler", "rollout.max_response_tokens": 256}
 
 
+def preset(name, **keys):
+    return {"model.architecture": PRESETS[name].config | keys}
+
+
 def qwen(**keys):
-    return {"model.architecture": PRESETS["qwen3-0.6b"].config | keys}
+    return preset("qwen3-0.6b", **keys)
 
 
 # A case to a line reads better than the formatter's eight.
@@ -31,6 +38,11 @@ def qwen(**keys):
 # fmt: off
 CLEAN = [
     (DENSE, FSDP | {OVERRIDES: {"rope_scaling": YARN}}),
+    (DENSE, {OVERRIDES: {"rope_scaling": YARN}}),
+    (DENSE, LORA | {"train.lora.targets": ["q_proj", "down_proj"], "algorithm.kl_loss_coef": 0.1}),
+    (CPU, preset("deepseek-v3") | MEGATRON | {"rollout.backend": "vllm"}),
+    (CPU, preset("glm-4.5") | MEGATRON | {"rollout.backend": "vllm"}),
+    (CPU, preset("qwen3.5-122b-a10b") | LORA | {"rollout.backend": "vllm", "train.lora.targets": ["in_proj_qkv", "up_proj"]}),
     (DENSE, FSDP | {OVERRIDES: {"rope_parameters": {"type": "yarn", "factor": 2}}}),
     (DENSE, {OVERRIDES: {"rope_parameters": {"rope_theta": 5000000}, "rms_norm_eps": 1e-5}}),
     (MOE, {OVERRIDES: {"num_experts_per_tok": 4}}),
@@ -48,10 +60,26 @@ FAULTY = [
     (DENSE, FSDP | qwen(quantization_config=FP8), "error unsupported-model model.architecture", "convert the checkpoint to bf16"),
     (DENSE, qwen(model_type="gpt_oss"), "error unsupported-model model.architecture", "types: llama, qwen2, qwen3, qwen3_moe"),
     (DENSE, qwen(model_type="mistral"), "error unsupported-model model.architecture", "model_type is mistral"),
-    (DENSE, qwen(rope_parameters=YARN), "error unsupported-model model.architecture", "yarn RoPE; set train.backend: fsdp, with only `context`"),
+    (DENSE, qwen(rope_parameters=LONGROPE), "error unsupported-model model.architecture", "longrope RoPE; set train.backend: fsdp, with only `context`"),
     (DENSE, qwen(hidden_act="gelu"), "error unsupported-model model.architecture", "gelu; use another model"),
     (DENSE, FSDP | qwen(rope_scaling={"type": "dynamic", "factor": 2}), "error unsupported-model model.architecture", "vllm cannot"),
-    (DENSE, {OVERRIDES: {"rope_scaling": YARN}}, f"error unsupported-model {OVERRIDES}.rope_scaling", "train.backend: fsdp"),
+    (MOE, {OVERRIDES: {"num_experts_per_tok": 1, "norm_topk_prob": True}}, f"error unsupported-model {OVERRIDES}.num_experts_per_tok", "train.backend: fsdp"),
+    (DENSE, preset("qwen3.5-4b"), "error unsupported-model model.architecture", "megatron cannot compute a qwen3_5 model; set train.backend: fsdp"),
+    (CPU, preset("glm-4.7-flash") | MEGATRON, "error unsupported-model model.architecture", "a glm4_moe_lite model; set train.backend: fsdp"),
+    (CPU, preset("qwen3-next-80b-a3b-instruct") | MEGATRON, "error unsupported-model model.architecture", "set train.backend: fsdp"),
+    (CPU, preset("deepseek-v3", quantization_config=FP8), "error unsupported-model model.architecture", "convert the checkpoint to bf16"),
+    (CPU, preset("deepseek-v3", scoring_func="softmax"), "error unsupported-model model.architecture", "a router with scoring_func softmax"),
+    (CPU, preset("deepseek-v3") | MEGATRON | {OVERRIDES: {"num_experts_per_tok": 4}}, f"error unsupported-model {OVERRIDES}.num_experts_per_tok", "from 4 of the groups"),
+    (CPU, preset("glm-4.5-air", norm_topk_prob=False) | MEGATRON, "error unsupported-model model.architecture", "without norm_topk_prob"),
+    (CPU, preset("deepseek-v3") | {"rollout.backend": "vllm", OVERRIDES: {"rms_norm_eps": 1e-3}}, f"error unsupported-model {OVERRIDES}.rms_norm_eps", "vllm cannot"),
+    (CPU, preset("qwen3.5-35b-a3b") | {OVERRIDES: {"norm_topk_prob": False}}, f"error config-override {OVERRIDES}.norm_topk_prob", "router does not read it"),
+    (CPU, preset("qwen3.5-27b") | {"cluster.devices_per_node": 4, "train.devices": 3, "train.parallel.context": 3}, "error trainer-heads train.parallel.context", "16 key heads of linear attention"),
+    (DENSE, LORA | {"train.lora.targets": ["q_prj"]}, "error lora-target train.lora.targets", "did you mean q_proj?"),
+    (MOE, LORA | {"train.lora.targets": ["q_proj", "up_proj"]}, "error lora-target train.lora.targets", "only in routed experts"),
+    (DENSE, LORA | {"train.lora.targets": ["lm_head"]}, "error lora-target train.lora.targets", "choose among q_proj, k_proj"),
+    (DENSE, {"train.lora.rank": 8}, "warning lora-learning-rate train.lora", "about 1e-5"),
+    (DENSE, LORA | {"algorithm.kl_loss_coef": 0.1, "train.offload.reference": True}, "warning unused-setting train.offload.reference", "frozen weights"),
+    (DENSE, LORA | {"runtime": "upstream"}, "error upstream-setting train.lora", "trains all the weights"),
     (DENSE, {OVERRIDES: {"rms_norm_ep": 0.1}}, f"error config-override {OVERRIDES}.rms_norm_ep", "did you mean rms_norm_eps?"),
     (DENSE, {OVERRIDES: {"rms_norm_eps": "small"}}, f"error config-override {OVERRIDES}.rms_norm_eps", "a number above 0"),
     (DENSE, {OVERRIDES: {"eos_token_id": 1}}, f"error config-override {OVERRIDES}.eos_token_id", "remove it; the keys are"),
@@ -99,7 +127,8 @@ def test_a_mistake_gives_its_finding_and_no_other(base, changes, expected, words
 @pytest.mark.parametrize(
     "changes",
     [
-        {"train.backend": "megatron"} | qwen(rope_scaling=YARN),
+        {"train.backend": "megatron"} | qwen(rope_scaling=LONGROPE),
+        {"train.backend": "megatron"} | preset("qwen3.5-4b"),
         {"train.backend": "megatron"} | qwen(attention_bias=True, attention_dropout=0.1, use_sliding_window=True),
         {"train.backend": "megatron", "rollout.backend": "vllm"} | qwen(hidden_act="gelu"),
         qwen(use_sliding_window=True, attention_dropout=0.1),
@@ -117,7 +146,7 @@ def test_doing_what_the_hint_says_leaves_no_finding(changes):
 @pytest.mark.parametrize(
     ("base", "changes", "limit", "advice"),
     [
-        (DENSE, {"train.backend": "fsdp"}, qwen(rope_scaling=YARN), "train.backend: megatron"),
+        (DENSE, {"train.backend": "fsdp"}, qwen(rope_scaling=LONGROPE), "train.backend: megatron"),
         (CPU, {"rollout.eager": False}, qwen(hidden_act="gelu"), "rollout.backend: vllm"),
         (DENSE, {"runtime": "upstream", "reward": "gsm8k"}, qwen(model_type="mistral"), "runtime: bundled"),
     ],

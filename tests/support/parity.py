@@ -69,11 +69,10 @@ class PlainTrainer(plain_update.PlainTrainer):
     def __init__(self, job, weights=None, reference=None):
         """`weights` and `reference` are Hugging Face folders, for jobs that name another format."""
         model, reference = (
-            AutoModelForCausalLM.from_pretrained(
-                path, dtype=torch.float32, experts_implementation="eager", pad_token_id=None
-            )
+            AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, experts_implementation="eager")
             for path in (weights or job.model.weights, reference or job.model.reference)
         )
+        model.get_input_embeddings().padding_idx = None  # the trainers give that token a gradient too
         super().__init__(job, model, reference)
 
     def step(self, groups):
@@ -88,10 +87,26 @@ class PlainTrainer(plain_update.PlainTrainer):
             torch.set_num_threads(num_threads)
 
     def weights(self):
-        """Under the names that transformers itself saves."""
+        """Under the names that transformers itself saves, with each expert apart."""
+        if self.model.config.model_type.startswith("qwen3_5"):
+            return _as_qwen3_5_is_sent(self.model)
         with tempfile.TemporaryDirectory() as folder:
             self.model.save_pretrained(folder)
             return load_file(Path(folder, "model.safetensors"))
+
+
+def _as_qwen3_5_is_sent(model):
+    weights = {}
+    for name, parameter in model.named_parameters():
+        name, array = name.replace("model.", "model.language_model."), parameter.detach().numpy().copy()
+        if name.endswith("experts.gate_up_proj"):
+            for part, stack in zip(("gate", "up"), np.split(array, 2, axis=1), strict=True):
+                weights |= {name.replace("gate_up_proj", f"{at}.{part}_proj.weight"): m for at, m in enumerate(stack)}
+        elif name.endswith("experts.down_proj"):
+            weights |= {name.replace("down_proj", f"{at}.down_proj.weight"): m for at, m in enumerate(array)}
+        else:
+            weights[name] = array
+    return weights
 
 
 def largest_difference(weights, other):

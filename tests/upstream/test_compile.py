@@ -231,6 +231,8 @@ REFUSED = [
     (DENSE, {"model.path": "Qwen/Qwen3-4B"}, "upstream-setting model.path"),
     (DENSE, {"model.config_overrides": {"rope_theta": 5}}, "upstream-setting model.config_overrides"),
     (DENSE, {"model.chat_template": "/ops/chat.jinja"}, "upstream-setting model.chat_template"),
+    (DENSE, {"model.trust_remote_code": True}, "upstream-setting model.trust_remote_code"),
+    (DENSE, {"train.lora": {"rank": 8}}, "upstream-setting train.lora"),
     (DENSE, {"data.prompt_suffix": "Box it."}, "upstream-setting data.prompt_suffix"),
     (DENSE, {"train.backend_args": {"a": 1}}, "upstream-setting train.backend_args"),
     (DENSE, {"train.fused_kernels": False}, "upstream-setting train.fused_kernels"),

@@ -19,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--shard-size", type=_size, default="4GiB", metavar="SIZE", help="of a file, and so of memory (default: 4GiB)"
     )
     parser.add_argument("--model", metavar="DIR", help="the starting model, if it is not at the job's model.path")
+    parser.add_argument("--weights", metavar="DIR", help="likewise for model.weights, which LoRA's adapters need")
     parser.add_argument("--chat-template", metavar="FILE", help="likewise for model.chat_template")
     parser.add_argument(
         "--accept-changes", action="store_true", help="even if those are not what the step started from"
@@ -45,7 +46,9 @@ def run(args: argparse.Namespace) -> int:
     except ModuleNotFoundError:  # not asked beforehand, since Ray need not be there
         require_extra("runtime")
         raise
-    given = {"model.path": args.model and os.path.abspath(args.model), "model.chat_template": args.chat_template}
+    folders = {"model.path": args.model, "model.weights": args.weights}
+    given = {key: path and os.path.abspath(path) for key, path in folders.items()}
+    given["model.chat_template"] = args.chat_template
     model = {key: value for key, value in given.items() if value}
     step = export(Output(args.output), args.step, args.folder, args.shard_size, model, args.accept_changes)
     print(f"wrote step {step} to {args.folder}")

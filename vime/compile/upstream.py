@@ -8,7 +8,7 @@ from typing import Any
 
 from vime.compile.templating import fill
 from vime.spec.backends.engine_args import argument_name
-from vime.spec.backends.upstream import MEMORY_MARGIN, MULTI_AGENT, flag_words, optional_flags
+from vime.spec.backends.upstream import MEMORY_MARGIN, MULTI_AGENT, flag_words, optional_flags, upstream_shape
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
 from vime.spec.models.base import as_tuple
@@ -93,7 +93,7 @@ def _devices(job: Job) -> Flags:
 
 
 def _shape(job: Job) -> Flags:
-    if not (shape := job.model.shape):
+    if not (shape := upstream_shape(job)):
         return {}
     flags: Flags = {
         "--num-layers": shape.num_hidden_layers,

@@ -127,6 +127,7 @@ def features(job: Job) -> TextByTopic:
         **{f"{name} parallelism": getattr(train.parallel, name) > 1 for name in DEGREES},
         "sequence parallelism": train.parallel.sequence,
         f"{train.recompute} recomputation": train.recompute != "none",
+        "LoRA": train.lora,
         "a reference model": job.algorithm.kl_loss_coef,
         **{f"{name} offload": is_on for name, is_on in train.offload},
         "overlap": train.overlap,

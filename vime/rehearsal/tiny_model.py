@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
 from vime.rehearsal.miniature import Miniature
@@ -15,9 +15,9 @@ from vime.rehearsal.shrink import count_layers
 from vime.runtime.models.tokenizer import load_tokenizer
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.storage import read_json
-from vime.spec.families import EXPERT_KEYS
+from vime.spec.families import EXPERT_KEYS, FAMILIES, language_config
 from vime.spec.families.limits import model_refusal
-from vime.spec.families.overrides import overridden
+from vime.spec.families.overrides import overridden, rope_of
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.defaults import with_values
@@ -25,12 +25,30 @@ from vime.spec.models.inputs import is_folder
 
 _HEADS, _HEAD_DIM = 4, 32  # the narrowest head that vLLM's CPU attention has
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# Each is used if the family reads it.
+_OWN_SIZES = {
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "shared_expert_intermediate_size": 64,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": _HEAD_DIM,
+    "qk_rope_head_dim": _HEAD_DIM,
+    "v_head_dim": _HEAD_DIM,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": _HEAD_DIM,
+    "linear_value_head_dim": _HEAD_DIM,
+}
+_VISION_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 # Keys that describe the real model's layers, its files or its token ids.
 _DROPPED = {
     *("layer_types", "max_window_layers", "mlp_only_layers", "num_local_experts", "quantization_config"),
     *("auto_map", "architectures", "dtype", "torch_dtype", "bos_token_id", "pad_token_id"),
+    *("n_routed_experts", "mlp_layer_types", "qk_head_dim"),
 }
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT = 4, 8192
 _CHAT_TEMPLATE = (
     "{% if tools %}tools: {{ tools | tojson }}\n{% endif %}"
@@ -92,7 +110,7 @@ def _local_folder(path: str) -> Path | None:
 def _tokenizer(mini: Miniature, real: Path | None) -> Any:
     if real and any((real / name).exists() for name in _TOKENIZER_FILES):
         mini.table.exercised["tokenizer"] = f"that of {mini.job.model.path}"
-        return load_tokenizer(str(real))
+        return load_tokenizer(str(real), None, mini.job.model.trust_remote_code)
     mini.table.replaced["tokenizer"] = (
         "a token for each byte and a plain chat template, since the model's own is not on this machine"
     )
@@ -139,7 +157,7 @@ def _byte_tokenizer() -> Any:
 
 def _real_config(mini: Miniature, real: Path | None) -> dict[str, Any] | None:
     if real and "model_type" in (config := read_json(real / "config.json")):
-        return config
+        return language_config(config)
     if architecture := mini.job.model.architecture:
         # A preset leaves this out, and published Qwen3 models have it.
         return ({"norm_topk_prob": True} if architecture.num_experts else {}) | architecture.config
@@ -149,14 +167,15 @@ def _real_config(mini: Miniature, real: Path | None) -> dict[str, Any] | None:
 def _stand_in_config(mini: Miniature) -> dict[str, Any]:
     mini.table.replaced["architecture"] = "qwen3, since the job's is not known; set model.architecture"
     parallel = mini.real.train.parallel
-    has_experts = mini.real.rollout.expert_parallel or parallel.expert * parallel.expert_tensor > 1
+    rollout = mini.real.rollout
+    has_experts = rollout.expert_parallel or rollout.data_parallel * parallel.expert * parallel.expert_tensor > 1
     has_experts |= any(name in EXPERT_KEYS for name in mini.job.model.config_overrides)
     return {"model_type": "qwen3_moe", **_EXPERTS} if has_experts else {"model_type": "qwen3"}
 
 
 def _tiny_config(mini: Miniature, real: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     is_grouped = real.get("num_key_value_heads", 0) != real.get("num_attention_heads")
-    has_experts = real.get("num_experts") or real.get("num_local_experts")
+    family = FAMILIES[real["model_type"]]
     layers, context = count_layers(mini.job), mini.value("rollout.max_context_tokens")
     tiny = {
         "num_hidden_layers": layers,
@@ -171,9 +190,17 @@ def _tiny_config(mini: Miniature, real: dict[str, Any], tokenizer: Any) -> dict[
         "max_position_embeddings": max(real.get("max_position_embeddings", 0), context),
         "initializer_range": 0.05,
     }
-    if has_experts:
+    tiny |= {name: size for name, size in _OWN_SIZES.items() if name in family.own_keys}
+    if family.attention == "latent":
+        tiny["q_lora_rank"] = real.get("q_lora_rank") and 32
+    if family.router:
         tiny |= _EXPERTS | {"decoder_sparse_step": min(real.get("decoder_sparse_step", 1), layers)}
         tiny |= {"mlp_only_layers": [0]} if real.get("mlp_only_layers") else {}
+    if family.has_vision_tower:  # RoPE's frequencies are dealt out to an image's three axes
+        rope = {"rope_theta": 1e7, "partial_rotary_factor": 0.25} | rope_of(real) | {"mrope_interleaved": True}
+        num_frequencies = int(_HEAD_DIM * rope["partial_rotary_factor"]) // 2
+        tiny["rope_parameters"] = rope | {"mrope_section": [len(range(at, num_frequencies, 3)) for at in range(3)]}
+        real = {name: value for name, value in real.items() if name != "rope_scaling"}
     return {name: value for name, value in real.items() if name not in _DROPPED} | tiny
 
 
@@ -181,12 +208,26 @@ def _save_random_model(config: dict[str, Any], tokenizer: Any, folder: Path, see
     disable_progress_bar()
     torch.manual_seed(seed)
     try:
-        settings = AutoConfig.for_model(**config, bos_token_id=None, pad_token_id=None)
         with torch.device("meta"):
-            size = AutoModelForCausalLM.from_config(settings).num_parameters()
+            size = _random_model(config).num_parameters()
         if size - 2 * config["vocab_size"] * config["hidden_size"] > 10**8:
             raise ValueError(f"with the usual keys shrunk it still has {size:,} parameters")
-        AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
+        _random_model(config).save_pretrained(
+            folder, save_original_format=not FAMILIES[config["model_type"]].has_vision_tower
+        )
     except (ValueError, TypeError, KeyError) as error:
         raise JobError(f"cannot make a tiny {config['model_type']} model: {str(error)[:200]}") from None
     tokenizer.save_pretrained(folder)
+
+
+def _random_model(config: dict[str, Any]) -> Any:
+    family, keys = FAMILIES[config["model_type"]], config | {"bos_token_id": None, "pad_token_id": None}
+    if family.router == "sigmoid":
+        keys["n_routed_experts"] = keys.pop("num_experts")
+    if not family.has_vision_tower:
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys))
+    outer = {"model_type": keys.pop("model_type"), "tie_word_embeddings": keys.get("tie_word_embeddings", False)}
+    vision = _VISION_TOWER | {"out_hidden_size": config["hidden_size"]}
+    return AutoModelForImageTextToText.from_config(
+        AutoConfig.for_model(**outer, text_config=keys, vision_config=vision)
+    )

@@ -1,10 +1,11 @@
 import pytest
 
-from tests.support.models import make_model
+from tests.support.models import MOONLIGHT, make_model
 from tests.support.ranks import FORKS
 
 FORKS.set_forkserver_preload(["tests.support.preload", "tests.runtime.megatron.preload"])
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 KINDS = {
     "dense": {},
     "tied": {"tie_word_embeddings": True, "num_hidden_layers": 4},
@@ -23,6 +24,12 @@ KINDS = {
             "original_max_position_embeddings": 8192,
         },
     },
+    "yarn": {"rope_scaling": YARN},
+    "deepseek": {"model_type": "deepseek_v3", "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "moonlight": MOONLIGHT,
+    "glm": {"model_type": "glm4_moe"},
+    "glm with yarn": {"model_type": "glm4_moe", "rope_scaling": YARN, "use_qk_norm": False},
+    "qwen3.5": {"model_type": "qwen3_5_moe"},
     "odd vocabulary": {"vocab_size": 67, "tie_word_embeddings": True},
 }
 

@@ -21,7 +21,12 @@ def contents(folder):
     ("backend", "kind", "dtype", "num_ranks", "parallel"),
     [
         ("megatron", "moe", "bfloat16", 4, {"tensor": 2, "pipeline": 2, "expert": 2}),
-        ("fsdp", "moe", "bfloat16", 3, {}),
+        ("megatron", "deepseek", "bfloat16", 2, {"tensor": 2, "expert": 2}),
+        ("fsdp", "qwen3.5", "bfloat16", 3, {}),
+        slow("fsdp", "moe", "bfloat16", 3, {}),
+        slow("fsdp", "moonlight", "bfloat16", 2, {}),
+        slow("megatron", "moonlight", "float32", 2, {"pipeline": 2}),
+        slow("megatron", "glm", "bfloat16", 2, {"expert": 2}),
         slow("megatron", "odd vocabulary", "float32", 4, {"tensor": 2, "pipeline": 2}),
         slow("megatron", "qwen2", "float32", 2, {"tensor": 2}),
         slow("megatron", "moe", "float32", 2, {"tensor": 2, "expert_tensor": 2}),

@@ -34,6 +34,13 @@ def case(kind, num_ranks, *marks, **parallel):
         case("moe without normalised weights", 1),
         case("qwen2", 2, tensor=2),
         case("llama 3", 1),
+        case("yarn", 2, context=2),
+        case("deepseek", 4, tensor=2, pipeline=2, expert=2),
+        case("moonlight", 2, context=2, expert=2),
+        case("glm with yarn", 2, tensor=2, expert=2),
+        case("deepseek", 1, pytest.mark.slow),
+        case("moonlight", 4, pytest.mark.slow, tensor=2, expert=2, expert_tensor=2),
+        case("glm", 4, pytest.mark.slow, pipeline=2, context=2, expert=2),
         case("odd vocabulary", 4, tensor=2, pipeline=2),
         case("dense", 4, pytest.mark.slow, tensor=4),
         case("dense", 3, pytest.mark.slow, context=3),
@@ -75,7 +82,7 @@ def precisions(rank):
     trainer = rank.trainer
     state = (values for _, _, state in trainer.optimizer._shards() for values in state.values())
     gradients = (parameter.main_grad for parameter in trainer.policy.gpt.parameters())
-    exported = (tensor for _, tensor in trainer.export())
+    exported = (tensor for _, tensor in rank.export())
     return [{tensor.dtype for tensor in kind} for kind in (exported, gradients, state)]
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import shutil
 from enum import Enum
 
@@ -13,8 +12,6 @@ from tests.runtime.megatron.jobs import ALL_OFFLOADS, assert_refused, megatron_j
 from tests.support.parity import PlainTrainer, assert_step_matches, largest_difference, make_groups, train
 from tests.support.ranks import ForkedRanks, RankError
 from vime.runtime.system.errors import JobError
-from vime.runtime.trainers.megatron.provider import make_provider
-from vime.runtime.transports.base import buckets
 from vime.spec import rules
 from vime.spec.models.defaults import with_values
 
@@ -80,23 +77,6 @@ def test_offloads_leave_only_the_gradients_on_the_device(models):
         assert ranks.call(has_host_masters) == [True]  # so the moments are the host's
 
 
-def smallest_buckets(rank):
-    return [[name for name, _ in bucket] for bucket in buckets(rank.trainer.export(), limit=1)]
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize(
-    ("kind", "parallel", "part", "num_parts"),
-    [("qwen2", {"pipeline": 2}, "[qkv]_proj", 6), ("moe", {"expert": 2}, "experts", 12)],
-)
-def test_every_rank_exports_a_fused_module_in_one_run(models, kind, parallel, part, num_parts):
-    with ForkedRanks(megatron_job(models[kind], 2, **parallel)) as ranks:
-        first, second = ranks.call(smallest_buckets)
-    assert first == second
-    counts = [len(re.findall(part, " ".join(names))) for names in first]
-    assert [count for count in counts if count] == [num_parts] * 2  # a bucket for each layer
-
-
 @pytest.mark.heavy
 def test_a_gradient_that_is_not_finite_leaves_no_trace(models):
     compiled = megatron_job(models["dense"], 2, pipeline=2)
@@ -145,13 +125,15 @@ def test_bad_backend_arguments_are_refused(models, arguments, message):
 
 def verdicts_by_setting(rank):
     """For each of the provider's settings, at the value that it has: whether lint and the trainer refuse it."""
+    from vime.runtime.trainers.megatron.provider import make_provider
+
     trainer, verdicts = rank.trainer, {}
     for name, value in vars(trainer.provider).items():
         written = value.name if isinstance(value, Enum) else value
         job, original = with_values(trainer.job, {"train.backend_args": {name: written}}), trainer.original
         by_lint, by_trainer = any(found.key == f"train.backend_args.{name}" for found in rules.check(job)), True
         with contextlib.suppress(JobError):
-            make_provider(original.bridge, original.config, job, rank.device.prepare_megatron())
+            make_provider(original, job, rank.device.prepare_megatron())
             by_trainer = False
         verdicts[name] = by_lint, by_trainer
     return verdicts

@@ -46,6 +46,8 @@ class Packer:
         context = train.parallel.context
         # Each of Megatron's context ranks copies the keys for two chunks of a response. Ulysses splits one copy.
         copies = 2 * context if train.backend == "megatron" and context > 1 else 1
+        if (shape := compiled.job.model.shape) and shape.family.linear_inputs:
+            return cls(compiled.layout.data_parallel, train.max_tokens_per_device * context, 1)  # it reruns a prefix
         return cls(compiled.layout.data_parallel, train.max_tokens_per_device * context, min(copies * KEY_COPY_COST, 1))
 
     def pack(self, sequences: list[TrainSequence]) -> Shares:

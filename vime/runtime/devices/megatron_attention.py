@@ -12,9 +12,9 @@ class PackedAttention(nn.Module):
 
     kernel: ClassVar[Callable[..., Tensor]]  # as `Device.attention`
 
-    def __init__(self, config: Any, pg_collection: Any, **options: Any) -> None:
+    def __init__(self, config: Any, pg_collection: Any, softmax_scale: float | None = None, **options: Any) -> None:
         super().__init__()
-        self.scale = config.kv_channels**-0.5
+        self.scale = softmax_scale or config.kv_channels**-0.5
         self.context_group = pg_collection.cp
 
     def forward(

@@ -14,6 +14,7 @@ from vime.spec.models.hardware import GIB
 from vime.spec.planning import memory
 from vime.spec.planning.environment import shared_variables
 from vime.spec.planning.memory import gib, less_host_memory
+from vime.spec.planning.memory.trainer import count_trained
 from vime.spec.rules import RULES, passes
 
 MEMORY_INFO = Path("/proc/meminfo")
@@ -94,7 +95,7 @@ def _check_disk(site: Site, output: Output, existing: Path) -> Problems:
         return
     num_parameters = memory.count_parameters(shape).total
     model = num_parameters * (2 if job.model.dtype == "bfloat16" else 4)
-    checkpoint = memory.checkpoint_bytes(job, num_parameters) if job.checkpoint else 0
+    checkpoint = memory.checkpoint_bytes(job, count_trained(job, shape)) if job.checkpoint else 0
     num_more = 0
     if job.checkpoint:
         num_saved = len(list(output.checkpoints.glob("step-*")))

@@ -105,7 +105,7 @@ def check_data(site: Site) -> Problems:
         template = read_chat_template(job.model)
         if folder and _reads_inputs(site):
             job = with_values(job, {"model.path": str(folder)})  # a hub id would be looked up at the hub
-            tokenizer = _load_tokenizer(job.model.path, template)
+            tokenizer = _load_tokenizer(job, template)
             yield from _check_template(job, tokenizer)
     except JobError as refusal:
         yield Problem("error", str(refusal))
@@ -119,12 +119,12 @@ def check_data(site: Site) -> Problems:
             yield Problem("error", str(refusal))
 
 
-def _load_tokenizer(folder: str, chat_template: str | None) -> Any:
+def _load_tokenizer(job: Job, chat_template: str | None) -> Any:
     # transformers' tokenizers work without torch, whose import would take longer than all of the checks.
-    if not sys.modules.keys() & {"torch", "transformers"}:
+    if not sys.modules.keys() & {"torch", "transformers"} and not job.model.trust_remote_code:  # which may need it
         sys.modules["torch"] = None  # type: ignore[assignment]
         os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    return load_tokenizer(folder, chat_template)
+    return load_tokenizer(job.model.path, chat_template, job.model.trust_remote_code)
 
 
 def _require_columns(section: str, rows: Rows) -> None:

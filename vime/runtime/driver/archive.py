@@ -10,12 +10,13 @@ from functools import cached_property
 
 from vime.runtime.batching.sequence import ScoredGroup
 from vime.runtime.driver.step import Step
-from vime.runtime.models.files import model_folder, num_parameters
+from vime.runtime.models.config import trainable_shape
 from vime.runtime.output.journal import Journal
 from vime.runtime.output.rollouts import write_rollouts
 from vime.runtime.system.errors import JobError
 from vime.spec.models import Job
 from vime.spec.planning.memory import checkpoint_bytes, gib
+from vime.spec.planning.memory.trainer import count_trained
 
 log = logging.getLogger(__name__)
 
@@ -70,4 +71,4 @@ class Archive:
 
     @cached_property
     def _checkpoint_bytes(self) -> int:
-        return checkpoint_bytes(self.job, num_parameters(model_folder(self.job.model.path))) * self.job.trains
+        return checkpoint_bytes(self.job, count_trained(self.job, trainable_shape(self.job))) if self.job.trains else 0

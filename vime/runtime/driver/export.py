@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from vime.runtime.models.checkpoint import trained_shapes
+from vime.runtime.models.adapter import with_adapters, write_adapter
+from vime.runtime.models.checkpoint import Checkpoint, NamedTensors, trained_shapes
 from vime.runtime.models.config import transformers_config
 from vime.runtime.models.export import write_model
 from vime.runtime.models.files import model_folder
@@ -18,13 +20,14 @@ from vime.runtime.output.checkpoints.store import TRAINER, best_checkpoint
 from vime.runtime.output.paths import Output
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.results import checkpoints_by_step, contents
-from vime.runtime.trainers.checkpoint.weights import fsdp_weights, megatron_weights
+from vime.runtime.trainers.checkpoint.weights import fsdp_weights, in_dtype, megatron_adapters, megatron_weights
 from vime.runtime.transports.completeness import whole_model
 from vime.spec.job_file import JobFile
 from vime.spec.loading.tree import put
 from vime.spec.models import Job
 from vime.spec.models.defaults import with_values
 from vime.spec.models.inputs import is_folder
+from vime.spec.models.training import Lora
 from vime.spec.planning.paths import with_absolute_paths
 
 _PARTIAL = ".partial-"  # a killed export leaves such a folder
@@ -46,6 +49,8 @@ def export(
     if not output.job_file.exists():
         raise JobError(f"{output.root} has no job.json; give a job's output, which is <output_root>/<name>")
     job = JobFile.read(output.job_file).job
+    if "model.path" in model and job.model.weights == job.model.path:
+        model = {"model.weights": model["model.path"]} | model
     checkpoint = output.checkpoint(step := _choose_step(job, output, step))
     try:
         job = with_absolute_paths(with_values(_as_saved(job, manifest := Manifest.read(checkpoint)), model))
@@ -55,18 +60,46 @@ def export(
         manifest.verify(checkpoint)
     except Damaged as error:
         raise JobError(f"{checkpoint} is damaged: {error}; choose another with --step") from None
-    if job.train.backend == "megatron":
-        tensors = megatron_weights(checkpoint / TRAINER, transformers_config(original, job.model.config_overrides))
-    else:
-        tensors = fsdp_weights(checkpoint / TRAINER, getattr(torch, job.model.dtype))
+    adapters = _adapters(job, checkpoint / TRAINER)
+    tensors = _weights(job, checkpoint / TRAINER, adapters)
     folder.mkdir(parents=True, exist_ok=True)
     # Inside the folder, which may be a mount point. config.json comes last, so a part is never taken for a model.
     with tempfile.TemporaryDirectory(dir=folder, prefix=_PARTIAL) as partial:
         tensors = whole_model(tensors, trained_shapes(original), original)
         write_model(tensors, job, chat_template, Path(partial), file_bytes)
+        if adapters:
+            write_adapter(adapters, job, Path(partial))
         for path in sorted(Path(partial).iterdir(), key=lambda path: path.name == "config.json"):
             shutil.move(path, folder)
     return step
+
+
+def _adapters(job: Job, saved: Path) -> dict[str, Tensor]:
+    if not job.train.lora:
+        return {}
+    is_megatron = job.train.backend == "megatron"
+    return dict(megatron_adapters(saved) if is_megatron else fsdp_weights(saved, getattr(torch, job.model.dtype)))
+
+
+def _weights(job: Job, saved: Path, adapters: dict[str, Tensor]) -> NamedTensors:
+    """With LoRA, a checkpoint has only the adapters, and the rest comes from the starting weights."""
+    dtype = getattr(torch, job.model.dtype)
+    if job.train.lora:
+        frozen = Checkpoint(_frozen_folder(job)).trained()
+        return with_adapters(((name, in_dtype(name, each, dtype)) for name, each in frozen), adapters, job.train.lora)
+    if job.train.backend == "megatron":
+        return megatron_weights(saved, transformers_config(model_folder(job.model.path), job.model.config_overrides))
+    return fsdp_weights(saved, dtype)
+
+
+def _frozen_folder(job: Job) -> Path:
+    path = job.model.weights
+    if is_folder(path) and not (Path(path) / "config.json").exists():
+        raise JobError(
+            f"this checkpoint has only adapters, and {path} is not the Hugging Face folder of their frozen weights; "
+            "give that with --weights"
+        )
+    return model_folder(path)
 
 
 def _choose_step(job: Job, output: Output, step: int | str | None) -> int:
@@ -95,7 +128,8 @@ def _as_saved(job: Job, manifest: Manifest) -> Job:
     saved = {"model.dtype": manifest.settings["model.dtype"], "model.config_overrides": overrides}
     saved |= {} if "model.chat_template" in manifest.settings else {"model.chat_template": None}
     saved["data.chat_template"] = manifest.settings.get("data.chat_template", job.data.chat_template)
-    return with_values(job, saved)
+    lora = {key.rpartition(".")[2]: value for key, value in manifest.settings.items() if key.startswith("train.lora.")}
+    return with_values(job, saved | {"train.lora": Lora(**lora) if lora else None})
 
 
 def _model_files(job: Job) -> tuple[Path, str | None]:
@@ -111,15 +145,20 @@ def _model_files(job: Job) -> tuple[Path, str | None]:
 def _require_same_files(job: Job, manifest: Manifest) -> None:
     """Other files would give the weights another config, tokenizer or template. A hub id counts by its name."""
     saved, template = manifest.settings, job.model.chat_template
-    now = model_fingerprint(job.model.path)
-    is_comparable = now.startswith("content ") == saved["model.path"].startswith("content ")
     differs = {
-        "--model": is_comparable and not is_same_content(saved["model.path"], now),
-        "--chat-template": saved.get("model.chat_template") != (template and files_fingerprint([template])),
+        ("--model", "starting model"): _has_changed(saved["model.path"], job.model.path),
+        ("--weights", "frozen model"): job.train.lora
+        and _has_changed(saved["model.weights"], str(_frozen_folder(job))),
+        ("--chat-template", "chat template"): saved.get("model.chat_template")
+        != (template and files_fingerprint([template])),
     }
-    if flag := next(filter(differs.get, differs), None):
-        what = "starting model" if flag == "--model" else "chat template"
+    for flag, what in filter(differs.get, differs):
         raise JobError(
             f"step {manifest.step} was trained with another {what} than this one; give that with {flag}, "
             "or pass --accept-changes"
         )
+
+
+def _has_changed(saved: str, path: str) -> bool:
+    now = model_fingerprint(path)
+    return now.startswith("content ") == saved.startswith("content ") and not is_same_content(saved, now)

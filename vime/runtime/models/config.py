@@ -6,10 +6,12 @@ from typing import Any
 from vime.runtime.models.files import model_folder
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.storage import read_json
-from vime.spec.families import Config
+from vime.spec.families import TEXT_CONFIG, Config, family_of, is_nested, language_config
+from vime.spec.families.adapters import target_refusal
 from vime.spec.families.limits import model_refusal, storage_refusal
 from vime.spec.families.overrides import overridden
 from vime.spec.models import Job
+from vime.spec.models.architecture import Architecture
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -19,10 +21,12 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def transformers_config(folder: Path, overrides: Config) -> Any:
-    """Builds transformers' config. The overrides are applied first, since it derives some keys from others."""
+    """Builds transformers' config of the language model. Overrides come first: it derives some keys from others."""
     from transformers import AutoConfig
 
     config = overridden(read_config(folder), overrides)
+    if is_nested(config):
+        config = language_config(config) | {"model_type": f"{config['model_type']}_text"}
     try:
         return AutoConfig.for_model(**config)
     except Exception as error:  # its validators raise errors of their own
@@ -37,6 +41,38 @@ def trainable_config(job: Job) -> Any:
     if refusal := model_refusal(job, read_config(folder)):
         raise JobError(f"{job.model.path}: {refusal}")
     return transformers_config(folder, job.model.config_overrides)
+
+
+def shape_of(folder: Path, overrides: Config) -> Architecture:
+    """The shape that transformers gives the model, with its defaults for what config.json leaves out."""
+    keys = transformers_config(folder, overrides).to_dict()
+    return Architecture.from_config(keys | {"model_type": read_config(folder)["model_type"]})
+
+
+def trainable_shape(job: Job) -> Architecture:
+    """Returns the shape of the job's model. Fails if it is not supported, or lacks a layer that LoRA is to adapt."""
+    trainable_config(job)
+    shape = shape_of(model_folder(job.model.path), job.model.config_overrides)
+    if job.train.lora and (refusal := target_refusal(shape, job.train.lora)):
+        raise JobError(f"train.lora.targets: {refusal}")
+    return shape
+
+
+def vllm_model_arguments(job: Job) -> dict[str, Any]:
+    """The arguments with which vLLM computes the trainer's model. Merge their `hf_overrides` into the user's."""
+    folder, overrides = model_folder(job.model.path), job.model.config_overrides
+    config = read_json(folder / "config.json")
+    family, written = family_of(config), language_config(config)
+    changes = {name: value for name, value in (family.vllm_config if family else {}).items() if name not in written}
+    if overrides:  # with the values that follow from them, since vLLM derives nothing from an override
+        before, after = (transformers_config(folder, each).to_dict() for each in ({}, overrides))
+        changes |= {name: after.get(name) for name in sorted(before | after) if after.get(name) != before.get(name)}
+    arguments = {
+        "hf_overrides": {TEXT_CONFIG: changes} if changes and is_nested(config) else changes,
+        "language_model_only": is_nested(config),
+        "trust_remote_code": job.model.trust_remote_code,
+    }
+    return {name: value for name, value in arguments.items() if value}
 
 
 def require_plain_weights(folder: Path) -> None:

@@ -3,20 +3,23 @@
 import json
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vime.runtime.models.checkpoint import INDEX
+from vime.runtime.models.checkpoint import INDEX, Checkpoint, NamedTensors, expert_matrices, is_stack
 from vime.runtime.models.config import read_config
 from vime.runtime.models.files import model_folder
 from vime.runtime.models.tokenizer import end_of_turn, load_tokenizer, stop_tokens
 from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.system.storage import read_json
 from vime.runtime.transports.base import buckets
+from vime.spec.families import TEXT_CONFIG, is_nested
 from vime.spec.families.overrides import overridden
 from vime.spec.models import Job
 
@@ -27,6 +30,7 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "merges.txt"),
 )
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _LICENCE = re.compile(r"(licen[cs]e|copying|notice|use_policy)(-[a-z0-9-]+)?(\.txt|\.md)?", re.IGNORECASE)
 
@@ -41,15 +45,18 @@ def write_model(
     """Writes the weights, and the other files of `model.path` with the job's overrides and `chat_template`."""
     original = model_folder(job.model.path)
     folder.mkdir(parents=True, exist_ok=True)
-    files = _write_weights(tensors, folder, file_bytes)
+    checkpoint = Checkpoint(original)
+    files = _write_weights(chain(_stacked_as(checkpoint, tensors), checkpoint.untrained()), folder, file_bytes)
     config = overridden(read_config(original), job.model.config_overrides)
-    config |= {name: job.model.dtype for name in ("dtype", "torch_dtype") if name in config}
+    for keys in [config, config[TEXT_CONFIG]] if is_nested(config) else [config]:
+        keys |= {name: job.model.dtype for name in ("dtype", "torch_dtype") if name in keys}
     _write_json(folder / "config.json", config)
     for file in files:
         shutil.copymode(folder / "config.json", folder / file)  # safetensors makes them private
 
-    tokenizer = load_tokenizer(job.model.path, chat_template)
+    tokenizer = load_tokenizer(job.model.path, chat_template, job.model.trust_remote_code)
     patterns = [*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values(), *(() if chat_template else _TEMPLATE_FILES)]
+    patterns += [*_PROCESSOR_FILES, *_own_code(original)]
     licences = [path for path in original.iterdir() if _LICENCE.fullmatch(path.name)]
     for path in filter(Path.is_file, {*licences, *(path for pattern in patterns for path in original.glob(pattern))}):
         (copy := folder / path.relative_to(original)).parent.mkdir(exist_ok=True)
@@ -57,6 +64,34 @@ def write_model(
     if chat_template:
         _write_template(chat_template, folder)
     _write_json(folder / "generation_config.json", _generation_config(job, tokenizer))
+
+
+def _stacked_as(original: Checkpoint, tensors: Iterable[tuple[str, Tensor]]) -> NamedTensors:
+    """Stacks a layer's experts where the starting model's files do, as Qwen3.5's."""
+    stacks = {
+        stack: [name for expert in range(shape[0]) for name in expert_matrices(stack, expert)]
+        for stack, shape in original.shapes.items()
+        if is_stack(stack) and original.is_trained(stack)
+    }
+    stack_of = {name: stack for stack, names in stacks.items() for name in names}
+    waiting: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors:
+        if not (stack := stack_of.get(name)):
+            yield name, tensor
+            continue
+        waiting.setdefault(stack, {})[name] = tensor.to("cpu", copy=True)
+        if len(waiting[stack]) == len(stacks[stack]):
+            matrices = waiting.pop(stack)
+            yield stack, torch.stack([matrices[each] for each in stacks[stack]]).view(original.shapes[stack])
+
+
+def _own_code(folder: Path) -> Iterator[str]:
+    """The Python files that the model's settings name, and those that they import. They are copied, and not run."""
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    named = json.dumps([read_json(folder / f"{name}config.json").get("auto_map") for name in ("", "tokenizer_")])
+    for path in filter(Path.is_file, (folder / f"{name}.py" for name in re.findall(r'"(\w+)\.\w+"', named))):
+        yield from (Path(file).name for file in (path, *get_relative_import_files(path)))
 
 
 def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int) -> set[str]:

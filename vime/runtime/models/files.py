@@ -1,13 +1,12 @@
 """Finds a model's files on this node."""
 
-import math
 from functools import cache
 from pathlib import Path
 
 from vime.runtime.system.errors import JobError, located
 from vime.spec.models.inputs import is_folder
 
-_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
 _LICENCE_FILES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
 
 
@@ -29,14 +28,3 @@ def model_folder(path: str) -> Path:
             f"cannot get the model {path} from the Hugging Face hub ({str(error).splitlines()[0]}); "
             f"if it is a folder, write ./{path}"
         ) from None
-
-
-def num_parameters(folder: Path) -> int:
-    """Counts a model's parameters from its files' headers."""
-    from safetensors import safe_open
-
-    total = 0
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "numpy") as weights:
-            total += sum(math.prod(weights.get_slice(name).get_shape()) for name in weights.keys())  # noqa: SIM118
-    return total

@@ -1,6 +1,5 @@
-"""Loads transformers models strictly, and maps their parameters to the names in a checkpoint."""
+"""Loads transformers' language models strictly, and lists their tensors."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,16 @@ from transformers.utils.logging import disable_progress_bar
 
 from vime.runtime.models.config import require_plain_weights, transformers_config
 from vime.runtime.system.errors import JobError
-from vime.spec.families import Config
+from vime.spec.families import Config, Family
+from vime.spec.families.tensors import ROUTER_BIAS, stored_name
 
 
 def load_model(folder: Path, dtype: torch.dtype | str, config_overrides: Config | None = None, **options: Any) -> Any:
     """Loads a whole model. transformers would fill a missing weight with random numbers and only warn."""
     disable_progress_bar()
     require_plain_weights(folder)
-    if config_overrides:
-        options["config"] = transformers_config(folder, config_overrides)
+    # With its own config, transformers asks nobody whether to run the code in the folder.
+    options |= {"config": transformers_config(folder, config_overrides or {}), "trust_remote_code": False}
     try:
         model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     except (OSError, ValueError) as error:
@@ -29,13 +29,7 @@ def load_model(folder: Path, dtype: torch.dtype | str, config_overrides: Config 
     return model
 
 
-def checkpoint_views(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Yields a parameter under its checkpoint names. transformers stacks experts; checkpoints and vLLM do not."""
-    module, _, kind = name.rpartition(".")
-    if not module.endswith(".experts"):
-        yield name, tensor
-        return
-    parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
-    for index, expert in enumerate(tensor):
-        for part, view in zip(parts, expert.chunk(len(parts)), strict=True):
-            yield f"{module}.{index}.{part}.weight", view
+def synced_tensors(model: Any, family: Family | None) -> dict[str, Tensor]:
+    """A model's parameters and its routers' biases, under the names that they have in a checkpoint."""
+    biases = ((name, buffer) for name, buffer in model.named_buffers() if name.endswith(ROUTER_BIAS))
+    return {stored_name(family, name) if family else name: each for name, each in (*model.named_parameters(), *biases)}

@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError
 from vime.runtime.models.files import model_folder
 from vime.runtime.system.errors import JobError, located
 from vime.runtime.system.storage import read_json
+from vime.spec.families import language_config
 from vime.spec.findings import Position, SpecError
 from vime.spec.loading.files import read_text
 from vime.spec.models.inputs import Data, Model
@@ -23,16 +24,23 @@ _TAG = re.compile(r"<[^<>\s]+>")
 
 def tokenizer_of(model: Model) -> Any:
     """The tokenizer that a job's prompts, hooks and final model have."""
-    return load_tokenizer(model.path, read_chat_template(model))
+    return load_tokenizer(model.path, read_chat_template(model), model.trust_remote_code)
 
 
-def load_tokenizer(model_path: str, chat_template: str | None = None) -> Any:
+def load_tokenizer(model_path: str, chat_template: str | None = None, trusts_code: bool = False) -> Any:
     """Loads the model's tokenizer. `chat_template` is a template's text, and replaces the model's own."""
     from transformers import AutoTokenizer
 
     folder = model_folder(model_path)
+    # Without its code, transformers may build another tokenizer from the same vocabulary.
+    has_own_code = "auto_map" in read_json(folder / "tokenizer_config.json")
+    if has_own_code and not trusts_code and not (folder / "tokenizer.json").exists():
+        raise JobError(
+            f"the tokenizer of {model_path} is Python code in the model's folder; "
+            "if you trust its source, set model.trust_remote_code: true"
+        )
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
     except Exception as error:  # tokenizers raises plain Exceptions for a damaged file
         raise JobError(f"{folder} holds no tokenizer that can be loaded: {error}") from None
     if not tokenizer.encode("1", add_special_tokens=False):
@@ -71,7 +79,8 @@ def _require_template(tokenizer: Any) -> None:
 
 def vocabulary_size(model_path: str, tokenizer: Any) -> int:
     """The model's vocabulary size, which is often padded beyond the tokenizer's."""
-    return int(read_json(model_folder(model_path) / "config.json").get("vocab_size") or len(tokenizer))
+    config = language_config(read_json(model_folder(model_path) / "config.json"))
+    return int(config.get("vocab_size") or len(tokenizer))
 
 
 def tokens_without_embedding(model_path: str, tokenizer: Any) -> dict[int, str]:

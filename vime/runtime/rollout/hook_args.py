@@ -107,7 +107,8 @@ class ArgsWithoutEngines(HookArgs):
     @cached_property
     def tokenizer(self) -> Any:
         with UNTIMED.get()():
-            return _load_once(self.job.model.path, read_chat_template(self.job.model))
+            model = self.job.model
+            return _load_once(model.path, read_chat_template(model), model.trust_remote_code)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_codec", "_sessions"):

@@ -81,10 +81,12 @@ class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_log_probs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, columns, is_local, entropy, log_total = ctx.saved_tensors
+        is_trained = ctx.needs_input_grad[1]  # LoRA freezes the output matrix
         if not len(hidden):  # a matrix product over no tokens may leave its output uninitialised
-            return torch.zeros_like(hidden), torch.zeros_like(weight), None, None, None
+            return torch.zeros_like(hidden), torch.zeros_like(weight) if is_trained else None, None, None, None
         d_chosen = (torch.zeros_like(entropy) if d_log_probs is None else d_log_probs).unsqueeze(1)
-        d_hidden, d_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        d_weight = torch.empty_like(weight) if is_trained else None
         # By slices of the vocabulary, so that each element of the large gradient is written once.
         for vocabulary in _slices(len(weight), len(hidden)):
             log_p = _logits(hidden, weight, vocabulary, ctx.temperature, ctx.shard).sub_(log_total[:, None])
@@ -97,5 +99,6 @@ class _TokenLogProbs(torch.autograd.Function):
             )
             d_logits = d_logits.div_(ctx.temperature).to(weight.dtype)
             d_hidden += d_logits @ weight[vocabulary]
-            torch.mm(d_logits.T, hidden, out=d_weight[vocabulary])
+            if d_weight is not None:
+                torch.mm(d_logits.T, hidden, out=d_weight[vocabulary])
         return d_hidden.to(hidden.dtype), d_weight, None, None, None

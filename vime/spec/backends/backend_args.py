@@ -73,10 +73,13 @@ _CONFIG_KEYS = {
 _OTHER_CONFIG_KEYS = (
     *("sliding_window", "max_window_layers", "layer_types", "partial_rotary_factor", "is_causal", "logit_scale"),
     *("original_max_position_embeddings", "dual_chunk_attention_config", "qk_norm", "qkv_bias"),
+    *("n_group", "topk_group", "routed_scaling_factor", "scoring_func", "topk_method", "rope_interleave"),
+    *("moe_layer_freq", "mlp_layer_types", "attn_output_gate", "text_config"),
 )
 _OTHER_MEGATRON_MODEL = re.compile(
     r"activation_func.*|glu_.*|rotary_.*|yarn_.*|no_rope_freq|mrope_.*|qk_.*|softmax_.*|window_.*"
     r"|layernorm_zero.*|apply_(residual|query_key).*|attention_output_gate|multi_latent.*|experimental_.*"
+    r"|rope_type|mscale.*|beta_(fast|slow)|cache_mla_latents"
     r"|(dsa|linear|mamba|mtp|hetero|hetereo|fp8|fp4|quant).*|is_hybrid_model"
     r"|moe_(shared|latent|layer_freq|z_loss|input_jitter|apply_probs|token_drop|expert_capacity|pad_expert).*"
     r"|moe_router_(topk_|num_groups|group_|score|enable|bias|force).*"

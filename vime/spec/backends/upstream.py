@@ -7,6 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from vime.spec.models import Job
+from vime.spec.models.architecture import Architecture
 
 IMAGES = {
     "a2": "quay.io/ascend/vime:0.3.0-a2-vllm0.22.1rc1",
@@ -77,6 +78,12 @@ _SHAPE_FLAGS = (
     "--moe-ffn-hidden-size --moe-layer-freq --moe-router-score-function --moe-token-dispatcher-type "
     "--moe-grouped-gemm --moe-router-dtype --moe-aux-loss-coeff"
 )
+
+
+def upstream_shape(job: Job) -> Architecture | None:
+    """The model's shape, if vime can give train.py the flags for it. Otherwise `upstream.args` must have them."""
+    shape = job.model.shape
+    return shape if shape and shape.family.is_in_upstream else None
 
 
 @cache

@@ -1,61 +1,53 @@
-"""The model families that vime knows. Lint, doctor, plan, both trainers and the export read this package.
+"""The model families that vime knows, a module for each. Lint, doctor, plan, the trainers and the export read them.
 
 Its functions take a config.json as a plain map, so that all of them judge the same text in the same way.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-Config = Mapping[str, Any]
+from vime.spec.families import deepseek_v3, glm4_moe, llama, qwen2, qwen3, qwen3_5, qwen3_next
+from vime.spec.families.base import Config, Family, Refusal
+from vime.spec.families.qwen3 import EXPERT_KEYS
 
+__all__ = ["EXPERT_KEYS", "Config", "Family", "Refusal"]
 
-class Family(NamedTuple):
-    model_class: str  # transformers' and vLLM's name
-    own_keys: tuple[str, ...] = ()  # keys of config.json that its layers read, and not every family's do
-    has_qkv_bias: bool = False
-    has_qk_norm: bool = False
-    head_dim: int | None = None  # the default, if it is not hidden_size over the heads
-    # Both trainers need plain causal attention, and logits that are the output matrix times the hidden state.
-    is_trainable: bool = True
-
-    @property
-    def has_experts(self) -> bool:
-        return "num_experts" in self.own_keys
-
-
-EXPERT_KEYS = ("num_experts", "num_experts_per_tok", "norm_topk_prob", "decoder_sparse_step", "mlp_only_layers")
+MODULES = (llama, qwen2, qwen3, qwen3_next, qwen3_5, deepseek_v3, glm4_moe)
 
 # By model_type. vime can count the parameters of each.
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM", ("attention_bias", "mlp_bias")),
-    "mistral": Family("MistralForCausalLM", is_trainable=False),
-    "qwen2": Family("Qwen2ForCausalLM", ("use_sliding_window",), has_qkv_bias=True),
-    "qwen3": Family("Qwen3ForCausalLM", ("use_sliding_window", "attention_bias"), has_qk_norm=True, head_dim=128),
-    "qwen3_moe": Family(
-        "Qwen3MoeForCausalLM", ("use_sliding_window", "attention_bias", *EXPERT_KEYS), has_qk_norm=True
-    ),
-}
-TRAINABLE = tuple(name for name, family in FAMILIES.items() if family.is_trainable)
+FAMILIES: dict[str, Family] = {name: family for module in MODULES for name, family in module.FAMILIES.items()}
+TRAINABLE = tuple(name for name, family in FAMILIES.items() if family.trainers)
 
 # The keys that give the weights' sizes.
 SIZE_KEYS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
     *("head_dim", "vocab_size", "num_experts", "moe_intermediate_size"),
+    *("n_shared_experts", "shared_expert_intermediate_size"),
+    *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *(name for name in qwen3_next.LINEAR_KEYS if name.startswith("linear_")),
 )
 # Those, and the keys that say which weights exist.
 WEIGHT_KEYS = (
     *SIZE_KEYS,
-    *("model_type", "architectures", "num_local_experts", "tie_word_embeddings", "attention_bias", "mlp_bias"),
-    *("decoder_sparse_step", "mlp_only_layers", "quantization_config"),
+    *("model_type", "architectures", "num_local_experts", "n_routed_experts", "tie_word_embeddings"),
+    *("attention_bias", "mlp_bias", "use_qk_norm", "full_attention_interval"),
+    *("decoder_sparse_step", "mlp_only_layers", "first_k_dense_replace", "quantization_config"),
 )
+TEXT_CONFIG = "text_config"
 
 
-class Refusal(NamedTuple):
-    """Why a model cannot be used, and the fix. Lint, doctor and the trainers print the same text."""
+def family_of(config: Config) -> Family | None:
+    return FAMILIES.get(str(config.get("model_type")))
 
-    message: str
-    hint: str
-    override: str = ""  # the key of model.config_overrides that is at fault, if one is
 
-    def __str__(self) -> str:
-        return f"{self.message}; {self.hint}"
+def is_nested(config: Config) -> bool:
+    """Whether the language model's keys are in a map of their own, beside the vision tower's."""
+    family = family_of(config)
+    return bool(family and family.has_vision_tower and isinstance(config.get(TEXT_CONFIG), dict))
+
+
+def language_config(config: Config) -> dict[str, Any]:
+    """The language model's keys as one flat map, under the model_type of the whole model."""
+    if not is_nested(config):
+        return dict(config)
+    outer = ("model_type", "tie_word_embeddings", "quantization_config")
+    return {**config[TEXT_CONFIG], **{name: config[name] for name in outer if config.get(name)}}

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vime.spec.families import FAMILIES, TRAINABLE, Config, Refusal
-from vime.spec.families.overrides import NEEDED_KEYS, ORIGINAL_LENGTH, overridden, override_refusals, rope_of
+from vime.spec.families import FAMILIES, TRAINABLE, Config, Family, Refusal, language_config
+from vime.spec.families.deepseek_v3 import LATENT_NORM_EPS, ROUTING
+from vime.spec.families.overrides import NEEDED_KEYS, overridden, override_refusals, rope_of
 from vime.spec.models import Job
 from vime.spec.models.defaults import with_values
 
@@ -15,8 +16,8 @@ ACTIVATIONS = (
     *("gelu_pytorch_tanh", "quick_gelu", "laplace"),
 )
 # The only value of each key that Megatron and Bridge can follow.
-_MEGATRON_LAYERS = {"attention_bias": False, "mlp_bias": False, "decoder_sparse_step": 1}
-_MEGATRON_LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL_LENGTH: 8192}
+_MEGATRON_LAYERS = {"mlp_bias": False, "decoder_sparse_step": 1, "rope_interleave": True}
+_MEGATRON_ROPE = ("default", "linear", "yarn", "llama3")
 
 MIN_THINKING_TOKENS = 8192
 
@@ -29,6 +30,7 @@ class _Limit(NamedTuple):
 
 def model_refusal(job: Job, config: Config) -> Refusal | None:
     """Returns why this job cannot train the model of this config.json, or None."""
+    config = language_config(config)
     if (model_type := config.get("model_type")) not in TRAINABLE:
         message = f"neither trainer takes a model whose model_type is {model_type!s:.60}"
         return Refusal(message, f"use a model of one of these types: {', '.join(TRAINABLE)}")
@@ -55,7 +57,7 @@ def or_use(job: Job, key: str, value: str) -> str:
 
 def storage_refusal(config: Config) -> Refusal | None:
     """Returns why these weights cannot be loaded, or None. It also applies to starting and reference weights."""
-    if not (quantization := config.get("quantization_config")):
+    if not (quantization := language_config(config).get("quantization_config")):
         return None
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
     message = f"the weights are quantized ({method or 'quantization_config'}), and neither trainer takes such weights"
@@ -98,18 +100,21 @@ def _override_at_fault(job: Job, config: Config) -> str | None:
 
 
 def _limits(job: Job, config: Config, trainer: str, engine: str) -> list[_Limit]:
-    own_keys = FAMILIES[config["model_type"]].own_keys
-    ignored = {name for family in FAMILIES.values() for name in family.own_keys if name not in own_keys}
-    read = {name: value for name, value in config.items() if name not in ignored and value is not None}
-    limits = [_Limit(trainer, what) for what in _beyond_both(read)]
+    family = FAMILIES[config["model_type"]]
+    if trainer not in family.trainers:
+        return [_Limit(trainer, f"a {config['model_type']} model")]
+    ignored = {name for other in FAMILIES.values() for name in other.own_keys if name not in family.own_keys}
+    read = {**family.defaults, **{name: value for name, value in config.items() if value is not None}}
+    read = {name: value for name, value in read.items() if name not in ignored}
+    limits = [_Limit(trainer, what) for what in _beyond_both(family, read)]
     if window := _sliding_window(config):
         limits.append(_Limit(trainer, f"a sliding window of {window} tokens", "use_sliding_window: false"))
     if trainer == "megatron":  # which always trains without dropout
-        limits += [_Limit(trainer, what) for what in _beyond_megatron(read)]
+        limits += [_Limit(trainer, what) for what in _beyond_megatron(family, read)]
     elif dropout := job.train.backend_args.get("attention_dropout", read.get("attention_dropout")):
         limits.append(_Limit(trainer, f"attention dropout ({dropout})", "attention_dropout: 0"))
     if engine == "vllm" and not any(limit.override == "" for limit in limits):
-        limits += [_Limit(engine, what) for what in _beyond_vllm(read)]
+        limits += [_Limit(engine, what) for what in _beyond_vllm(family, read)]
     return limits
 
 
@@ -120,43 +125,63 @@ def _sliding_window(config: Config) -> int | None:
     return window
 
 
-def _beyond_both(config: Config) -> Iterator[str]:
+def _beyond_both(family: Family, config: Config) -> Iterator[str]:
     rope = rope_of(config)
     if (kind := str(rope["rope_type"])) not in NEEDED_KEYS:
         yield f"{kind:.60} RoPE"
     elif missing := [name for name in NEEDED_KEYS[kind] if name not in rope]:
         yield f"{kind} RoPE without {' and '.join(missing)}"
-    if (share := rope.get("partial_rotary_factor", 1)) != 1:
+    if (share := rope.get("partial_rotary_factor", 1)) != 1 and not family.has_partial_rope:
         yield f"RoPE on a part of each head (partial_rotary_factor {share})"
-    if (activation := config.get("hidden_act", "silu")) not in ACTIVATIONS:
+    activation = config.get("hidden_act", "silu")
+    if activation not in ACTIVATIONS or (family.linear_inputs and activation != "silu"):
         yield f"the activation {activation!s:.60}"
-    chosen, experts = config.get("num_experts_per_tok"), config.get("num_experts", config.get("num_local_experts"))
+    chosen, experts = config.get("num_experts_per_tok"), _num_experts(config)
     if isinstance(chosen, int) and isinstance(experts, int) and 0 < experts < chosen:
         yield f"{chosen} experts for each token out of {experts}"
+    for name, only in ROUTING.items():
+        if config.get(name, only) != only:
+            yield f"a router with {name} {config[name]!s:.60}"
+    if family.attention == "latent" and config.get("num_key_value_heads") not in (None, config["num_attention_heads"]):
+        yield "latent attention with fewer key-value heads than query heads"
 
 
-def _beyond_megatron(config: Config) -> Iterator[str]:
-    rope = {ORIGINAL_LENGTH: config.get("max_position_embeddings")} | rope_of(config)
-    if (kind := rope["rope_type"]) == "llama3":
-        others = [
-            f"{name} {rope[name]}" for name, only in _MEGATRON_LLAMA3.items() if rope.get(name) not in (None, only)
-        ]
-        yield from [f"llama3 RoPE with {' and '.join(others)}"] if others else []
-    elif kind != "default" and str(kind) in NEEDED_KEYS:
+def _num_experts(config: Config) -> object:
+    return config.get("n_routed_experts", config.get("num_local_experts", config.get("num_experts")))
+
+
+def _beyond_megatron(family: Family, config: Config) -> Iterator[str]:
+    rope = rope_of(config)
+    if (kind := str(rope["rope_type"])) in NEEDED_KEYS and kind not in _MEGATRON_ROPE:
         yield f"{kind} RoPE"
+    if kind == "yarn" and "attention_factor" in rope:
+        yield "yarn RoPE with an attention_factor"
     if (activation := config.get("hidden_act", "silu")) != "silu" and activation in ACTIVATIONS:
         yield f"the activation {activation}"
-    for name, only in _MEGATRON_LAYERS.items():
+    for name, only in (_MEGATRON_LAYERS | ({"attention_bias": False} if family.has_output_bias else {})).items():
         if config.get(name, only) != only:
             yield f"layers with {name} {str(config[name]).lower()}"
     if config.get("mlp_only_layers"):
         yield "dense layers among the experts (mlp_only_layers)"
-    if config.get("num_experts_per_tok") == 1 and config.get("norm_topk_prob"):
+    chosen, is_normalized = config.get("num_experts_per_tok"), config.get("norm_topk_prob")
+    if chosen == 1 and is_normalized:
         yield "one expert for each token with norm_topk_prob"
+    if family.router == "sigmoid":
+        if chosen != 1 and not is_normalized:
+            yield "a sigmoid router without norm_topk_prob"
+        # A group's score is the sum of its two best experts'. Megatron sums a token's share of experts instead.
+        groups = config["topk_group"]
+        if (
+            isinstance(chosen, int)
+            and isinstance(groups, int)
+            and 0 < groups != config["n_group"]
+            and chosen // groups != 2
+        ):
+            yield f"{chosen} experts for each token from {groups} of the groups"
 
 
-def _beyond_vllm(config: Config) -> Iterator[str]:
-    """Lists what vLLM cannot compute. It exits on other activations, and silently scales some RoPE differently."""
+def _beyond_vllm(family: Family, config: Config) -> Iterator[str]:
+    """Lists what vLLM cannot compute. It exits on other activations, and silently computes the rest differently."""
     rope = rope_of(config)
     if (activation := config.get("hidden_act", "silu")) != "silu":
         yield f"the activation {activation}"
@@ -164,6 +189,20 @@ def _beyond_vllm(config: Config) -> Iterator[str]:
         yield "dynamic RoPE as the trainer does"
     if rope["rope_type"] == "yarn" and "attention_factor" in rope:
         yield "yarn RoPE with an attention_factor"
+    if family.attention == "latent":
+        yield from _latent_beyond_vllm(config)
+    elif rope["rope_type"] == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim"):
+        yield "yarn RoPE with mscale and mscale_all_dim"
+
+
+def _latent_beyond_vllm(config: Config) -> Iterator[str]:
+    if (kind := rope_of(config)["rope_type"]) not in ("default", "yarn"):
+        yield f"latent attention with {kind} RoPE"
+    for name, only in {"attention_bias": False, "rope_interleave": True}.items():
+        if config.get(name, only) != only:
+            yield f"latent attention with {name} {str(config[name]).lower()}"
+    if isinstance(eps := config.get("rms_norm_eps"), int | float) and eps > 10.5 * LATENT_NORM_EPS:
+        yield f"latent attention with rms_norm_eps {eps} as the trainer does"
 
 
 def cut_off_thinking(job: Job, is_optional: bool = False) -> Refusal | None:

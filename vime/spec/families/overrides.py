@@ -6,11 +6,12 @@ transformers 4 saves RoPE as rope_scaling and rope_theta, and transformers 5 as 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from vime.spec.families import EXPERT_KEYS, FAMILIES, WEIGHT_KEYS, Config, Refusal
+from vime.spec.families import EXPERT_KEYS, TEXT_CONFIG, WEIGHT_KEYS, Config, Refusal, family_of, is_nested
 from vime.spec.findings import nearest
 
 SPELLINGS = ("rope_scaling", "rope_parameters")
 ORIGINAL_LENGTH = "original_max_position_embeddings"
+_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 # The types that transformers computes, with the keys that each needs.
 NEEDED_KEYS = {
@@ -83,10 +84,14 @@ _ROPE_KEYS: dict[str, dict[str, _Kind]] = {
 
 def overridden(config: Config, overrides: Config) -> dict[str, Any]:
     """Applies overrides to a config. `override_refusals` must have accepted them."""
+    if is_nested(config):
+        return {**config, TEXT_CONFIG: overridden(config[TEXT_CONFIG], overrides)}
     plain = {name: value for name, value in overrides.items() if name not in (*SPELLINGS, "rope_theta")}
     changed = {**config, **_with_floats(plain)}
     if overrides.get("use_sliding_window") is False:  # transformers derives these two from it, and saves them
-        changed = {name: value for name, value in changed.items() if name != "layer_types"} | {"sliding_window": None}
+        changed["sliding_window"] = None
+        if "linear_attention" not in (changed.get("layer_types") or ()):
+            changed.pop("layer_types", None)
     return changed if len(plain) == len(overrides) else with_rope(changed, _overridden_rope(config, overrides))
 
 
@@ -95,7 +100,7 @@ def _overridden_rope(config: Config, overrides: Config) -> dict[str, Any]:
     own, given = rope_of(config), _with_floats(rope_of(overrides))
     if not any(_names_a_type(overrides.get(name, {})) for name in SPELLINGS):
         return own | {"rope_theta": given["rope_theta"]}
-    kept: dict[str, Any] = {name: own[name] for name in ("rope_theta", "partial_rotary_factor") if name in own}
+    kept: dict[str, Any] = {name: own[name] for name in _BESIDE_SCALING if name in own}
     # Left to transformers, this would follow an overridden max_position_embeddings.
     length = own.get(ORIGINAL_LENGTH, config.get("max_position_embeddings"))
     if length and ORIGINAL_LENGTH in _ROPE_KEYS[given["rope_type"]]:
@@ -117,7 +122,7 @@ def _with_floats(values: Config) -> dict[str, Any]:
 
 def override_refusals(overrides: Config, config: Config) -> Iterator[Refusal]:
     """Yields a refusal for each key that is unknown, invalid or without effect. `config` is empty if unknown."""
-    family = FAMILIES.get(str(config.get("model_type")))
+    family = family_of(config)
     for name, value in overrides.items():
         if name not in CHANGEABLE:
             yield _unchangeable(name)
@@ -126,7 +131,8 @@ def override_refusals(overrides: Config, config: Config) -> Iterator[Refusal]:
         elif name in SPELLINGS:
             yield from _rope_refusals(name, overrides)
         elif family and name in EXPERT_KEYS and name not in family.own_keys:
-            yield Refusal(f"{name} does nothing, since the model has no experts", "remove it", name)
+            why = "the model's router does not read it" if family.router else "the model has no experts"
+            yield Refusal(f"{name} does nothing, since {why}", "remove it", name)
 
 
 def _unchangeable(name: str) -> Refusal:

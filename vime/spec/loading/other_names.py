@@ -17,6 +17,7 @@ _KEYS = {
     "cluster.devices_per_node": "n_gpus_per_node gpus_per_node npus_per_node num_gpus_per_node",
     "model.path": "model.name model_name model_path model_name_or_path",
     "model.config_overrides": "override_config hf_overrides rope_scaling rope_theta",
+    "model.trust_remote_code": "trust_remote_code",
     "model.chat_template": "custom_chat_template",
     "data.path": "data.name train_files dataset",
     "data.sources": "data.weights datasets",
@@ -49,6 +50,9 @@ _KEYS = {
     "train.overlap": "staleness max_staleness staleness_threshold async async_training async_level max_async_level "
     "max_head_offpolicyness max_off_policy_steps partial_rollout",
     "train.fused_kernels": " ".join(("use_fused_kernels", *OTHER_KERNEL_SWITCHES)),
+    "train.lora.rank": "lora_rank lora.r lora.dim",
+    "train.lora.alpha": "lora_alpha",
+    "train.lora.targets": "target_modules",
     "train.parallel.tensor": "tensor_model_parallel_size tensor_parallel_size tp",
     "train.parallel.pipeline": "pipeline_model_parallel_size pp",
     "train.parallel.context": "context_parallel_size ulysses_sequence_parallel_size cp",
@@ -107,7 +111,7 @@ _MISSING_FEATURES = {
     "key for the column of tools": ("tool_key", "a row's `tools` column chooses among rollout.tools"),
     "key for data parallelism": ("parallel.data parallel.dp", "it follows from train.devices"),
     "virtual pipeline": ("virtual_pipeline virtual_pipeline_model_parallel_size vpp", ""),
-    "LoRA": ("lora lora_rank lora_alpha target_modules", ""),
+    "dropout in adapters": ("lora_dropout lora.dropout", ""),
     "optimizer but AdamW": ("optimizer.name optimizer.type", ""),
     "lowest learning rate": ("min_lr min_lr_ratio", ""),
     "second pass over a step's samples": ("ppo_epochs", ""),
@@ -120,7 +124,6 @@ _MISSING_FEATURES = {
         "a map or true turns the section on, and false turns it off",
     ),
     "arguments for a reward function": ("reward_kwargs reward.kwargs", "it can read rollout.generate_args from `args`"),
-    "models with code of their own": ("trust_remote_code", ""),
     "MLflow tracker": ("mlflow", "use tensorboard, wandb or swanlab"),
 }
 _OTHER_ESTIMATORS = ("gae", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "opo", "grpo_passk")

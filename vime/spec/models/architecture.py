@@ -1,11 +1,12 @@
 """The `model.architecture` section: a model's shape and settings, under their names in config.json."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from vime.spec.families import FAMILIES, WEIGHT_KEYS, Family
+from vime.spec.families import FAMILIES, WEIGHT_KEYS, Family, family_of, language_config
 from vime.spec.families.overrides import rope_of
 from vime.spec.findings import nearest
 from vime.spec.models.base import Section, derived, faulty, key, required
@@ -13,6 +14,22 @@ from vime.spec.models.values import Arguments, Count, NonEmptyText
 
 _OTHER_NAMES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
 _SHAPE_KEYS = (*WEIGHT_KEYS, "num_experts_per_tok")
+# Every family is asked for these. Any other key of a family's own is kept only for the families that read it.
+_COMMON_KEYS = {name for family in FAMILIES.values() if family.is_in_upstream for name in family.own_keys}
+_OWN_KEYS = {name for family in FAMILIES.values() for name in family.own_keys} - _COMMON_KEYS
+
+
+class LinearAttention(NamedTuple):
+    num_key_heads: int
+    num_value_heads: int
+    key_size: int
+    value_size: int
+    kernel_size: int
+
+    @property
+    def num_channels(self) -> int:
+        """The width of its convolution, over queries, keys and values."""
+        return 2 * self.num_key_heads * self.key_size + self.num_value_heads * self.value_size
 
 
 class Architecture(Section):
@@ -24,10 +41,10 @@ class Architecture(Section):
     intermediate_size: Count = required("The width of a dense feed-forward block.")
     num_attention_heads: Count = required("Query heads.")
     num_key_value_heads: Count = derived("Key and value heads. Default: num_attention_heads.")
-    head_dim: Count = derived("A head's width. Default: 128 for qwen3, otherwise hidden_size over the heads.")
+    head_dim: Count = derived("A head's width. Default: the family's, or else hidden_size over the heads.")
     vocab_size: Count = required("Rows of the embedding.")
     tie_word_embeddings: bool = key(False, "Whether the output layer is the embedding.")
-    attention_bias: bool = key(False, "Whether all four attention projections have a bias.")
+    attention_bias: bool = key(False, "Whether attention's projections have a bias.")
     mlp_bias: bool = key(False, "Whether the feed-forward projections have a bias.")
     num_experts: int = key(0, "Experts in a sparse layer; 0 for a dense model.", ge=0, le=10**6)
     num_experts_per_tok: Count | None = key(None, "Experts that each token visits.")
@@ -43,6 +60,29 @@ class Architecture(Section):
     attention_dropout: float | None = key(None, "Dropout on the attention weights. Default: 0.")
     norm_topk_prob: bool | None = key(None, "Whether the chosen experts' weights add up to 1. Default: false.")
     quantization_config: Arguments | None = key(None, "How the weights are quantized. Default: they are not.")
+    use_qk_norm: bool | None = key(None, "For GLM, whether queries and keys are normalized. Default: false.")
+    first_k_dense_replace: int | None = key(None, "For DeepSeek and GLM, the dense layers before the experts.", ge=0)
+    n_shared_experts: Count | None = key(None, "For DeepSeek and GLM, the experts that every token visits.")
+    n_group: Count | None = key(None, "For DeepSeek and GLM, the groups that the experts form.")
+    topk_group: Count | None = key(None, "For DeepSeek and GLM, the groups that a token may visit.")
+    scoring_func: str | None = key(None, "For DeepSeek and GLM, the router's function. Default: sigmoid.")
+    topk_method: str | None = key(None, "For DeepSeek and GLM, how experts are chosen. Default: noaux_tc.")
+    q_lora_rank: Count | None = key(None, "Latent attention: the width of the queries' latent vector. Default: none.")
+    kv_lora_rank: Count | None = key(None, "Latent attention: the width of the keys' and values' latent vector.")
+    qk_nope_head_dim: Count | None = key(None, "Latent attention: the part of a key's width without RoPE.")
+    qk_rope_head_dim: Count | None = key(None, "Latent attention: the part with RoPE.")
+    v_head_dim: Count | None = key(None, "Latent attention: a value's width.")
+    rope_interleave: bool | None = key(None, "Latent attention: whether RoPE rotates neighbours. Default: true.")
+    shared_expert_intermediate_size: Count | None = key(None, "For Qwen3-Next and Qwen3.5, the shared expert's width.")
+    full_attention_interval: Count | None = key(
+        None, "Linear attention: every this many layers, one has full attention."
+    )
+    layer_types: tuple[str, ...] | None = key(None, "Linear attention: each layer's kind, in place of that interval.")
+    linear_num_key_heads: Count | None = key(None, "Linear attention: key heads.")
+    linear_num_value_heads: Count | None = key(None, "Linear attention: value heads.")
+    linear_key_head_dim: Count | None = key(None, "Linear attention: a key's width.")
+    linear_value_head_dim: Count | None = key(None, "Linear attention: a value's width.")
+    linear_conv_kernel_dim: Count | None = key(None, "Linear attention: the tokens that its convolution sees.")
 
     @model_validator(mode="before")
     @classmethod
@@ -50,15 +90,24 @@ class Architecture(Section):
         """Normalizes the keys that versions of transformers spell differently or leave out."""
         if not isinstance(config, dict):
             return config
+        config, family = language_config(config), family_of(config)
         if config.get("use_sliding_window") and config.get("sliding_window", True) is None:
             config = config | {"use_sliding_window": False}  # the null would otherwise read as Qwen's default
         config = {_OTHER_NAMES.get(name, name): value for name, value in config.items() if value is not None}
-        absent = [name for name in cls.model_fields if name not in config]
+        unread = _OWN_KEYS.difference(family.own_keys if family else ())
+        config = {name: value for name, value in config.items() if name not in unread}
+        absent = [name for name in cls.model_fields if name not in config and name not in unread]
         for name in [name for name in config if name not in cls.model_fields][:200]:
             if close := nearest(name, absent, 0.9):
                 raise faulty(f"has the unknown key {name}", f"did you mean {close}?")
         rope = rope_of(config)
-        defaults: dict[str, Any] = {"partial_rotary_factor": rope.get("partial_rotary_factor")}
+        defaults = dict(family.defaults if family else {})
+        if "partial_rotary_factor" in rope:
+            defaults["partial_rotary_factor"] = rope["partial_rotary_factor"]
+        if family and family.router and not family.is_in_upstream:  # a model without dense layers leaves it out
+            defaults["intermediate_size"] = (defaults | config)["moe_intermediate_size"]
+        if family and family.attention == "latent":  # as transformers sets it
+            config["head_dim"] = (defaults | config)["qk_rope_head_dim"]
         if rope["rope_type"] != "default":
             defaults["rope_scaling"] = config.get("rope_parameters")
         try:
@@ -66,8 +115,7 @@ class Architecture(Section):
         except (KeyError, TypeError, ValueError, OverflowError):
             return config  # the fields say what is wrong
         if 0 < heads <= hidden <= 10**9:
-            family = FAMILIES.get(str(config.get("model_type")))
-            defaults |= {"num_key_value_heads": heads, "head_dim": (family and family.head_dim) or hidden // heads}
+            defaults = {"num_key_value_heads": heads, "head_dim": hidden // heads} | defaults
         elif 0 < hidden < heads:
             raise faulty(f"has {heads} heads in a hidden_size of {hidden}", "copy both from config.json")
         return defaults | config
@@ -76,7 +124,11 @@ class Architecture(Section):
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Builds it from a whole config.json. Raises pydantic's ValidationError if required keys are missing."""
         names = {*cls.model_fields, *_OTHER_NAMES, "rope_parameters"}
-        return cls.model_validate({name: value for name, value in config.items() if name in names})
+        return cls.model_validate({name: value for name, value in language_config(config).items() if name in names})
+
+    def __hash__(self) -> int:
+        """Lets functions of a shape be cached. Some keys are maps, which have no hash."""
+        return hash((self.model_type, self.num_hidden_layers, self.hidden_size))
 
     def differences(self, other: "Architecture") -> dict[str, tuple[Any, Any]]:
         """Returns both values of each shape key that differs. Other keys are left out, since fine-tunes change them."""
@@ -99,13 +151,49 @@ class Architecture(Section):
     def expert_size(self) -> int:
         return self.moe_intermediate_size or self.intermediate_size
 
+    @property
+    def shared_expert_size(self) -> int:
+        """The width of all shared experts together, or 0."""
+        return self.shared_expert_intermediate_size or (self.n_shared_experts or 0) * self.expert_size
+
+    @property
+    def key_size(self) -> int:
+        """The width of a head's query and key."""
+        return self.head_dim + (self.qk_nope_head_dim or 0)
+
+    @property
+    def value_size(self) -> int:
+        return self.v_head_dim or self.head_dim
+
+    @property
+    def rope_size(self) -> int:
+        """How much of a key RoPE rotates."""
+        return int(self.head_dim * (self.partial_rotary_factor or 1))
+
+    @property
+    def has_qk_norm(self) -> bool:
+        return self.family.has_qk_norm or bool(self.use_qk_norm)
+
+    @property
+    def linear_attention(self) -> LinearAttention:
+        """Its sizes, which are 0 for a family without it."""
+        heads = self.linear_num_key_heads, self.linear_num_value_heads
+        sizes = self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim
+        return LinearAttention(*(size or 0 for size in (*heads, *sizes)))
+
+    def is_linear(self, layer: int) -> bool:
+        """Whether this layer has linear attention."""
+        if self.layer_types and layer < len(self.layer_types):
+            return self.layer_types[layer] == "linear_attention"
+        return (layer + 1) % (self.full_attention_interval or 1) != 0
+
+    def is_sparse(self, layer: int) -> bool:
+        """Whether this layer has experts."""
+        is_dense = layer < (self.first_k_dense_replace or 0) or layer in self.mlp_only_layers
+        return bool(self.num_experts) and not is_dense and (layer + 1) % self.decoder_sparse_step == 0
+
     def count_sparse_layers(self, layers: range | None = None) -> int:
-        if not self.num_experts:
-            return 0
-        layers = range(self.num_hidden_layers) if layers is None else layers
-        step = self.decoder_sparse_step
-        dense = {layer for layer in self.mlp_only_layers if layer in layers and (layer + 1) % step == 0}
-        return layers.stop // step - layers.start // step - len(dense)
+        return _count_sparse_layers(self, range(self.num_hidden_layers) if layers is None else layers)
 
     @property
     def has_dense_layers(self) -> bool:
@@ -121,3 +209,8 @@ class Architecture(Section):
         original = rope.get("original_max_position_embeddings") if kind == "yarn" else None
         base = original if isinstance(original, int) and 0 < original <= positions else positions
         return int(base * factor) if 1 < factor < 10**6 else positions
+
+
+@lru_cache(1024)
+def _count_sparse_layers(shape: Architecture, layers: range) -> int:
+    return sum(map(shape.is_sparse, layers))

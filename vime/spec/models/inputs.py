@@ -54,6 +54,7 @@ class Model(Section):
     reference: NonEmptyText = derived("The KL term's weights. Default: the starting weights.")
     config_overrides: Arguments = key({}, "Changes to config.json, for the trainer, the engines and the final model.")
     chat_template: NonEmptyText | None = key(None, "A Jinja file on the nodes, in place of the model's own template.")
+    trust_remote_code: bool = key(False, "Run the Python code in the model's folder, as some tokenizers need.")
 
     @property
     def shape(self) -> Architecture | None:

@@ -102,6 +102,12 @@ class Job(Section):
         return self.train.steps != 0
 
     @property
+    def loads_reference(self) -> bool:
+        """Whether the KL term needs a second model. With LoRA, the frozen weights are the starting weights."""
+        is_the_frozen_model = bool(self.train.lora) and self.model.reference == self.model.weights
+        return self.algorithm.kl_loss_coef > 0 and not is_the_frozen_model
+
+    @property
     def sources(self) -> dict[str, Source]:
         """The training data, by the key of its section. A job that only evaluates reads none."""
         data = self.data

@@ -9,14 +9,16 @@ from pydantic import (
     ValidatorFunctionWrapHandler,
     WithJsonSchema,
     WrapValidator,
+    model_validator,
 )
 
-from vime.spec.models.base import Section, derived, expected, key, section
+from vime.spec.models.base import Section, derived, expected, key, required, section
 from vime.spec.models.values import (
     ANY_CASE,
     MAX_COUNT,
     Arguments,
     Count,
+    NonEmptyText,
     Total,
 )
 
@@ -42,6 +44,24 @@ class Offload(Section):
     optimizer: bool = key(False, "Keep the optimizer's state in host memory; with fsdp, the shards too.")
     parameters: bool = key(False, "Keep the parameters in host memory between uses.")
     reference: bool = key(False, "Keep the reference model in host memory between uses.")
+
+
+class Lora(Section):
+    rank: int = required("The adapters' rank.", ge=1, le=4096)
+    alpha: float = derived("An adapter's product is scaled by alpha over rank. Default: rank.", gt=0)
+    targets: tuple[NonEmptyText, ...] | None = key(
+        None, "Linear layers by name, such as q_proj. Default: all those of attention and dense MLPs.", min_length=1
+    )
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @model_validator(mode="before")
+    @classmethod
+    def _alpha_follows_rank(cls, keys: Any) -> Any:
+        has_rank = isinstance(keys, dict) and str(keys.get("rank")).isdecimal() and int(keys["rank"]) > 0
+        return keys | {"alpha": keys["rank"]} if has_rank and keys.get("alpha") is None else keys
 
 
 class Optimizer(Section):
@@ -85,6 +105,7 @@ class Train(Section):
     parallel: Parallel = section(Parallel, "How the model is split. With fsdp, only context applies.")
     offload: Offload = section(Offload, "What to keep in host memory.")
     optimizer: Optimizer = section(Optimizer, "AdamW's settings.")
+    lora: Lora | None = key(None, "Train low-rank adapters (LoRA), and leave the model's own weights frozen.")
     overlap: Overlap = key(
         False,
         "How many steps generation may run ahead of training: true is 1, false is 0. Decoupled only. "

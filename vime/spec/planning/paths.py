@@ -101,16 +101,15 @@ def models_by_node(compiled: JobFile) -> dict[str, list[ModelNeed]]:
     is_megatron = job.train.backend == "megatron"
     training = {slot.node for slot in layout.trainer}
     generating = {part.node for engine in layout.engines for part in engine.parts}
-    loading = training if is_megatron else {slot.node for slot in layout.trainer[:1]}  # FSDP's first rank reads for all
     loaded = {model.weights: "model.weights"}
-    if job.algorithm.kl_loss_coef:
+    if job.loads_reference:
         loaded.setdefault(model.reference, "model.reference")
     needs: dict[str, list[ModelNeed]] = {node.name: [] for node in layout.nodes}
     if job.runtime == "upstream":  # whose actors land where Ray puts them
-        training = generating = loading = set(needs)
+        training = generating = set(needs)
     for node in training | generating:
-        is_read_whole = node in generating or (node in loading and (is_megatron or model.path in loaded))
+        is_read_whole = node in generating or (node in training and (is_megatron or model.path in loaded))
         needs[node].append(ModelNeed("model.path", model.path, is_read_whole))
-    for node in loading:
+    for node in training:
         needs[node] += [ModelNeed(key, path, True) for path, key in loaded.items() if path != model.path]
     return needs

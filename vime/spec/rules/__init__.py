@@ -25,6 +25,7 @@ TOPICS = {
     "placement": "Placement",
     "platform": "Platforms and Kubernetes",
     "trainer": "The trainer's layout",
+    "lora": "LoRA",
     "engines": "Engines",
     "batches": "Batches and lengths",
     "algorithm": "The algorithm",

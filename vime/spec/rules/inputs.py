@@ -4,8 +4,9 @@ import posixpath
 import re
 
 from vime.spec.backends.upstream import without_row_slice
+from vime.spec.families.base import Thinking
 from vime.spec.families.limits import cut_off_thinking
-from vime.spec.families.presets import Thinking, thinking_of
+from vime.spec.families.presets import thinking_of
 from vime.spec.models import Job
 from vime.spec.models.inputs import is_folder
 from vime.spec.models.rewards import KINDS, Reward

@@ -42,13 +42,11 @@ def config_override(job: Job) -> Problems:
 def unsupported_model(job: Job) -> Problems:
     """The trainer or the engine cannot compute this model.
 
-    The trainers take the families llama, qwen2, qwen3 and qwen3_moe, without quantization or a sliding window.
-    `megatron` has further limits, such as no YaRN. If the spec does not give the architecture, doctor says
-    the same from the model's config.json.
+    docs/models.md lists the families that each trainer takes, and their limits, such as no quantization and no
+    sliding window. If the spec does not give the architecture, doctor says the same from the model's config.json.
 
-    Fails: model.config_overrides.rope_scaling={rope_type: yarn, factor: 2}
-    Passes: model.config_overrides.rope_scaling={rope_type: yarn, factor: 2}; train.backend=fsdp;
-        train.parallel.tensor=1
+    Fails: model.path=Qwen/Qwen3.5-2B; rollout.devices_per_engine=1; train.parallel.tensor=1
+    Passes: model.path=Qwen/Qwen3.5-2B; rollout.devices_per_engine=1; train.backend=fsdp; train.parallel.tensor=1
     """
     if job.model.architecture and (refusal := model_refusal(job, job.model.architecture.config)):
         yield _problem(refusal)

@@ -125,6 +125,9 @@ def unused_setting(job: Job) -> Problems:
             yield warning("model.reference", message, f"{hint}, or remove model.reference")
         if job.train.offload.reference:
             yield warning("train.offload.reference", message, f"{hint}, or remove the offload")
+    elif job.train.offload.reference and not job.loads_reference:
+        message = "with LoRA the frozen weights are the reference, so no second model is loaded"
+        yield warning("train.offload.reference", message, "remove the offload")
     if not job.hardware.is_ascend:
         if any(_changed_keys(job.cluster, "cann_path")):
             yield warning("cluster.cann_path", "CANN is not used on cpu", "remove cluster.cann_path")

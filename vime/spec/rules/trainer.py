@@ -55,8 +55,8 @@ def trainer_heads(job: Job) -> Problems:
     """The heads or the feed-forward width do not divide over the ranks that share a layer.
 
     Megatron splits query heads, key-value heads and the feed-forward block by `tensor`. Only its newest
-    versions repeat key-value heads, and Ascend's stack is not known to. `fsdp` splits query heads by
-    `context`.
+    versions repeat key-value heads, and Ascend's stack is not known to. `fsdp` splits query heads, and the
+    heads of linear attention, by `context`.
 
     Fails: cluster.devices_per_node=7; train.devices=3; train.parallel.tensor=3
     Passes: cluster.devices_per_node=7; train.devices=3; train.parallel.tensor=1
@@ -64,8 +64,10 @@ def trainer_heads(job: Job) -> Problems:
     if not (shape := job.model.shape):
         return
     name, sizes = "context", {"attention heads": shape.num_attention_heads}
+    sizes["key heads of linear attention"] = shape.linear_attention.num_key_heads
     if job.train.backend == "megatron":
         name = "tensor"
+        sizes["columns of shared experts"] = shape.shared_expert_size
         sizes["key-value heads"] = shape.num_key_value_heads
         sizes["feed-forward columns"] = shape.intermediate_size if shape.has_dense_layers else 0
     degree = getattr(job.train.parallel, name)

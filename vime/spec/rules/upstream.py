@@ -12,6 +12,7 @@ from vime.spec.backends.upstream import (
     flags_among,
     known_flags,
     optional_flags,
+    upstream_shape,
     without_row_slice,
 )
 from vime.spec.families.limits import or_use
@@ -75,6 +76,8 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
         yield "train.backend_args", "has no backend_args", "give Megatron's flags in upstream.args"
     if not job.train.fused_kernels:
         yield "train.fused_kernels", "chooses its own kernels", "remove it, and give its flags in upstream.args"
+    if job.train.lora:
+        yield "train.lora", "trains all the weights", "remove it"
     if job.train.overlap > 1:
         yield "train.overlap", "generates at most one step ahead", "set train.overlap: true"
     if job.train.offload.parameters:
@@ -83,6 +86,8 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
         yield "model.dtype", "trains in bfloat16", "remove model.dtype"
     if job.model.config_overrides:
         yield "model.config_overrides", "reads config.json as it is", "edit that file in a copy of the model"
+    if job.model.trust_remote_code:
+        yield "model.trust_remote_code", "always runs the model's own code", "remove it"
     if job.model.chat_template:
         yield "model.chat_template", "uses the model's own template", "save it as the model's chat_template.jinja"
     if job.data.prompt_suffix:
@@ -203,13 +208,13 @@ def upstream_data(job: Job) -> Problems:
 def upstream_model(job: Job) -> Problems:
     """The model's shape is not known, and train.py has to be told it.
 
-    Name a preset or the model's config.json in `model.architecture`. For a family that vime does not know,
-    give Megatron's flags for the model in `upstream.args`.
+    Name a preset or the model's config.json in `model.architecture`. For a family other than Llama, Qwen2
+    and Qwen3, give Megatron's flags for the model in `upstream.args`.
 
     Fails: runtime=upstream; model.path=/models/ours; lint.ignore=[unknown-architecture]
     Passes: runtime=upstream; model.path=/models/ours; model.architecture=qwen3-4b
     """
-    if not job.model.shape and "--num-layers" not in dict(flags_among(job.upstream.args)).values():
+    if not upstream_shape(job) and "--num-layers" not in dict(flags_among(job.upstream.args)).values():
         hint = "give the model's flags (--num-layers and so on) in upstream.args"
         hint = hint if job.model.architecture else f"set model.architecture, or {hint}"
         yield error(["model.architecture", "model.path"], "train.py has to be told the model's shape", hint)
@@ -226,7 +231,7 @@ def upstream_flag(job: Job) -> Problems:
     Fails: runtime=upstream; upstream.args=[--lr, 2e-6]
     Passes: runtime=upstream; upstream.args=[--use-tis, --tis-clip, 2]
     """
-    words, derived = job.upstream.args, derived_flags(job.model.shape is not None)
+    words, derived = job.upstream.args, derived_flags(upstream_shape(job) is not None)
     set_keys = {
         flag: key for key, flags in optional_flags(job).items() for flag in (*flags, *_FLAGS_AGAINST_KEY.get(key, ()))
     }

@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn.functional import pad
 
 # The kernel's limits for one call.
 MAX_SEQUENCES = 1000
@@ -19,7 +20,9 @@ _MASK_SIZE = 2048  # in this mode the kernel requires this mask, whatever the le
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int], scale: float
 ) -> Tensor:
-    runs = list(_runs(key_lengths))
+    runs, value_size = list(_runs(key_lengths)), value.size(-1)
+    if value_size < key.size(-1):  # as in latent attention. Not every CANN takes narrower values
+        value = pad(value, (0, key.size(-1) - value_size))
 
     def parts(tensor: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(tensor.contiguous(), [sum(lengths[run]) for run in runs])
@@ -42,7 +45,7 @@ def packed_attention(
         )
     ]
     output: Tensor = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    return output
+    return output[..., :value_size]
 
 
 def _runs(key_lengths: Sequence[int]) -> Iterator[slice]:

@@ -52,9 +52,9 @@ def _weighted_swiglu(hidden: Tensor, bias: None, weights: Tensor, *fp8_options: 
     return (kernels.swiglu(hidden) * weights).to(hidden.dtype)
 
 
-def _rope(heads: Tensor, angles: Tensor, **options: Any) -> Tensor:
-    """Applies RoPE. The options are for variants that the trainer refuses."""
-    return kernels.rope(heads, angles.cos().to(heads.dtype), angles.sin().to(heads.dtype))
+def _rope(heads: Tensor, angles: Tensor, mscale: float, **options: Any) -> Tensor:
+    """Applies RoPE, with YaRN's scale. The options are for variants that the trainer refuses."""
+    return kernels.rope(heads, (angles.cos() * mscale).to(heads.dtype), (angles.sin() * mscale).to(heads.dtype))
 
 
 def _permute(

@@ -12,7 +12,7 @@ from vime.runtime.devices.ascend import kernels
 
 def fuse(model: nn.Module) -> None:
     """Patches the layers by class name, which all families share. vLLM allows no activation but SiLU."""
-    forwards: dict[str, Any] = {"RMSNorm": _rms_norm, "MLP": _mlp, "Experts": _experts}
+    forwards: dict[str, Any] = {"RMSNorm": _rms_norm, "MLP": _mlp, "Experts": _experts, "NaiveMoe": _experts}
     for module in model.modules():
         for ending, forward in forwards.items():
             if type(module).__name__.endswith(ending):
@@ -22,6 +22,8 @@ def fuse(model: nn.Module) -> None:
 
 
 def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
+    if hasattr(norm, "eps"):  # Qwen3-Next's and Qwen3.5's weight is the difference from 1, which bfloat16 would round
+        return kernels.rms_norm(hidden.float(), 1 + norm.weight.float(), norm.eps).to(hidden.dtype)
     return kernels.rms_norm(hidden, norm.weight, norm.variance_epsilon)
 
 

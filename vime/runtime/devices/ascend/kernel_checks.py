@@ -48,8 +48,9 @@ class _Checks:
     def attention(self) -> Iterator[FusedKernel]:
         """A prompt, and two responses that each see it as a prefix."""
         part = max(min(self.num_tokens, _MAX_ATTENTION_TOKENS) // 4, 1)
-        queries, keys, size = [part, 2 * part, part], [part, 3 * part, 2 * part], self.shape.head_dim
-        inputs = [self.random(sum(queries), self.num_heads, size), *self.random(2, sum(keys), self.num_key_heads, size)]
+        queries, keys, size = [part, 2 * part, part], [part, 3 * part, 2 * part], self.shape.key_size
+        inputs = [self.random(sum(queries), self.num_heads, size)]
+        inputs += [self.random(sum(keys), self.num_key_heads, width) for width in (size, self.shape.value_size)]
         fused, unfused = (
             partial(form, query_lengths=queries, key_lengths=keys, scale=size**-0.5)
             for form in (packed_attention, plain.attention)
@@ -71,7 +72,7 @@ class _Checks:
 
     def rope(self) -> Iterator[FusedKernel]:
         rows, size = (self.num_tokens, 1) if self.is_megatron else (1, self.num_tokens), self.shape.head_dim
-        angles = self.random(*rows, 1, size // 2, scale=3).repeat(1, 1, 1, 2)
+        angles = self.random(*rows, 1, self.shape.rope_size // 2, scale=3).repeat(1, 1, 1, 2)
         cos, sin = angles.cos(), angles.sin()
         for num_heads in (self.num_heads, self.num_key_heads):
             yield self.pair("RoPE", [self.random(*rows, num_heads, size)], lambda form, x: form.rope(x, cos, sin))

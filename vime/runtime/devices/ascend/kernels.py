@@ -27,9 +27,13 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
 
 
 def rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`heads` is [tokens, 1, heads, head_dim] or [1, tokens, heads, head_dim]. `cos` and `sin` have one head."""
-    output: Tensor = torch_npu.npu_rotary_mul(heads.contiguous(), cos, sin)
-    return output
+    """`heads` is [tokens, 1, heads, head_dim] or [1, tokens, heads, head_dim]. `cos` and `sin` have one head.
+
+    If they are narrower than a head, the rest of it is not rotated.
+    """
+    size = cos.size(-1)
+    output: Tensor = torch_npu.npu_rotary_mul(heads[..., :size].contiguous(), cos, sin)
+    return output if size == heads.size(-1) else torch.cat([output, heads[..., size:]], dim=-1)
 
 
 def permute(tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:

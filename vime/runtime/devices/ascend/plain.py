@@ -20,8 +20,9 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
 
 
 def rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, -1)
-    return heads * cos + torch.cat([-second, first], -1) * sin
+    rotated, rest = heads[..., : cos.size(-1)], heads[..., cos.size(-1) :]
+    first, second = rotated.chunk(2, -1)
+    return torch.cat([rotated * cos + torch.cat([-second, first], -1) * sin, rest], -1)
 
 
 def permute(tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ def _attention(
         query = query.reshape(num_rows, key.size(1), -1, head_dim)
     is_causal = mask is None and num_tokens > 1
     output = scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scaling, enable_gqa=True)
-    return output.reshape(num_rows, num_heads, num_tokens, head_dim).transpose(1, 2), None
+    return output.reshape(num_rows, num_heads, num_tokens, -1).transpose(1, 2), None
 
 
 AttentionInterface.register(GROUPED_ATTENTION, _attention)

@@ -9,6 +9,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.cache_utils import LinearAttentionLayer
 
 
 class Sampling(BaseModel):
@@ -81,6 +82,9 @@ class Batch:
             return
         if self.cache is not None:
             logits = self._forward([tuple(sequence.tokens[-1:]) for sequence in self.sequences])
+        elif "linear_attention" in (getattr(self.model.config, "layer_types", None) or ()):
+            # Its state goes on only by single tokens, and cannot skip padding after a prompt.
+            logits = self._forward([(*sequence.prompt, *sequence.tokens) for sequence in self.sequences])
         else:  # in two passes, so that each distinct prompt is computed once
             logits = self._forward([sequence.prompt for sequence in self.sequences])
             if self.sequences[0].tokens:
@@ -120,8 +124,12 @@ class Batch:
         elif other.sequences:
             used = self.mask[[sequence.row for sequence in self.sequences]].any(dim=0)
             for own, new in zip(self.cache.layers, other.cache.layers, strict=True):
-                own.keys = _stack(own.keys[:, :, used], new.keys, dim=2)
-                own.values = _stack(own.values[:, :, used], new.values, dim=2)
+                if isinstance(own, LinearAttentionLayer):
+                    own.conv_states = torch.cat([own.conv_states, new.conv_states])
+                    own.recurrent_states = torch.cat([own.recurrent_states, new.recurrent_states])
+                else:
+                    own.keys = _stack(own.keys[:, :, used], new.keys, dim=2)
+                    own.values = _stack(own.values[:, :, used], new.values, dim=2)
             for sequence in other.sequences:
                 sequence.row += len(self.mask)
             self.sequences, self.mask = self.sequences + other.sequences, _stack(self.mask[:, used], other.mask, dim=1)

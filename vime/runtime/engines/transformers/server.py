@@ -17,19 +17,21 @@ from vime.runtime.engines.replies import GENERATE, encode_choice
 from vime.runtime.engines.transformers.attention import GROUPED_ATTENTION
 from vime.runtime.engines.transformers.decoding import Sampling, Sequence
 from vime.runtime.engines.transformers.scheduler import BatchScheduler
-from vime.runtime.models.loading import checkpoint_views, load_model
+from vime.runtime.models.checkpoint import checkpoint_views
+from vime.runtime.models.config import read_config
+from vime.runtime.models.loading import load_model, synced_tensors
 from vime.runtime.transports.endpoint import SECRET_VARIABLE
 from vime.runtime.transports.receiver import join_sender, receive_in_place
 from vime.runtime.transports.vllm_api import sending
-from vime.spec.families import Config
+from vime.spec.families import Config, Family, family_of
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Server:
-    def __init__(self, model: Any, secret: str, scheduler: BatchScheduler) -> None:
+    def __init__(self, model: Any, secret: str, scheduler: BatchScheduler, family: Family | None = None) -> None:
         self.model, self.secret, self.scheduler = model, secret, scheduler
-        self.weights = dict(view for item in model.named_parameters() for view in checkpoint_views(*item))
+        self.weights = dict(view for item in synced_tensors(model, family).items() for view in checkpoint_views(*item))
         self.asleep: set[str] = set()
         self.not_yet_updated: set[str] | None = None  # during an update
         self.group: Any = None
@@ -140,7 +142,7 @@ def serve(
     kernels = {"attn_implementation": GROUPED_ATTENTION, "experts_implementation": "eager"}
     loaded = load_model(Path(model), getattr(torch, dtype), config_overrides, **kernels)
     scheduler = BatchScheduler(loaded.requires_grad_(False), max_num_seqs, is_continuous)
-    server = Server(loaded, os.environ[SECRET_VARIABLE], scheduler)
+    server = Server(loaded, os.environ[SECRET_VARIABLE], scheduler, family_of(read_config(Path(model))))
     web.run_app(server.application(), host=host, port=port, backlog=4096, handler_cancellation=True)
 
 

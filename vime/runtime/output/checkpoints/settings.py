@@ -28,7 +28,7 @@ _LEARNING_KEYS: dict[str, Any] = {
         *("prompts_per_step", "samples_per_prompt", "max_response_tokens", "max_context_tokens"),
         *("temperature", "top_p", "top_k", "stop", "generate", "generate_args", "tools", "max_turns", "agent"),
     },
-    "train": {"backend", "samples_per_update", "optimizer", "overlap", "backend_args"},
+    "train": {"backend", "samples_per_update", "optimizer", "lora", "overlap", "backend_args"},
     "algorithm": True,
 }
 # These only decide whether a job can go on, or how fast.

@@ -4,7 +4,6 @@ A checkpoint stores blocks of whole tensors by their offsets, so the layout that
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-from vime.runtime.models.loading import checkpoint_views
+from vime.runtime.models.checkpoint import NamedTensors, checkpoint_views
 from vime.runtime.system.errors import JobError
-
-NamedTensors = Iterator[tuple[str, Tensor]]
+from vime.spec.families.tensors import ROUTER_BIAS
 
 _OPTIMIZER, _LAYERS, _EXPERTS = "optimizer.", "decoder.layers.", "mlp.experts.experts."
 _WHOLE_MODEL = {
@@ -33,6 +31,16 @@ _IN_A_LAYER = {
     "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
     "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
     "mlp.router.weight": "mlp.gate.weight",
+    "mlp.router.expert_bias": ROUTER_BIAS,
+    # Latent attention.
+    "input_layernorm.weight": "input_layernorm.weight",
+    "self_attention.linear_q_proj.weight": "self_attn.q_proj.weight",
+    "self_attention.linear_q_down_proj.weight": "self_attn.q_a_proj.weight",
+    "self_attention.linear_q_up_proj.layer_norm_weight": "self_attn.q_a_layernorm.weight",
+    "self_attention.linear_q_up_proj.weight": "self_attn.q_b_proj.weight",
+    "self_attention.linear_kv_down_proj.weight": "self_attn.kv_a_proj_with_mqa.weight",
+    "self_attention.linear_kv_up_proj.layer_norm_weight": "self_attn.kv_a_layernorm.weight",
+    "self_attention.linear_kv_up_proj.weight": "self_attn.kv_b_proj.weight",
 }
 
 
@@ -68,7 +76,18 @@ class _Reader:
 def fsdp_weights(folder: Path, dtype: torch.dtype) -> NamedTensors:
     reader = _Reader(folder)
     for key in (key for key in reader.shapes if key.endswith(".weight")):  # the others are the optimizer's
-        yield from checkpoint_views(key.removesuffix(".weight"), reader.read(key).to(dtype))
+        name, tensor = key.removesuffix(".weight"), reader.read(key)
+        yield from checkpoint_views(name, in_dtype(name, tensor, dtype))
+
+
+def in_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor as a trainer of this dtype exports it."""
+    return tensor.to(torch.float32 if name.endswith(ROUTER_BIAS) else dtype)
+
+
+def megatron_adapters(folder: Path) -> NamedTensors:
+    reader = _Reader(folder)
+    return ((key, reader.read(key)) for key in reader.shapes if not key.startswith(_OPTIMIZER))
 
 
 def megatron_weights(folder: Path, config: Any) -> NamedTensors:
@@ -77,16 +96,24 @@ def megatron_weights(folder: Path, config: Any) -> NamedTensors:
     for key in (key for key in keys if not key.startswith(_LAYERS)):
         yield _known(_WHOLE_MODEL, key), reader.read(key)
     for layer, key in product(range(config.num_hidden_layers), (key for key in keys if key.startswith(_LAYERS))):
-        prefix, name = f"model.layers.{layer}.", key.removeprefix(_LAYERS)
-        if name.startswith(_EXPERTS):
-            for expert in range(reader.shapes[key][1]):
-                yield from _mlp(f"{prefix}mlp.experts.{expert}.", name, reader.read(key, layer, expert))
-        elif name in ("mlp.linear_fc1.weight", "mlp.linear_fc2.weight"):
-            yield from _mlp(f"{prefix}mlp.", name, reader.read(key, layer))
-        elif name in ("self_attention.linear_qkv.weight", "self_attention.linear_qkv.bias"):
-            yield from _qkv(f"{prefix}self_attn.", name.rpartition(".")[2], reader.read(key, layer), config)
-        else:
-            yield prefix + _known(_IN_A_LAYER, name), reader.read(key, layer)
+        # Layers that are all alike are stacked in one tensor. Otherwise each has its number in its names.
+        number, _, rest = (name := key.removeprefix(_LAYERS)).partition(".")
+        if not number.isdecimal():
+            yield from _in_a_layer(reader, key, (layer,), f"model.layers.{layer}.", name, config)
+        elif int(number) == layer:
+            yield from _in_a_layer(reader, key, (), f"model.layers.{layer}.", rest, config)
+
+
+def _in_a_layer(reader: _Reader, key: str, place: tuple[int, ...], prefix: str, name: str, config: Any) -> NamedTensors:
+    if name.startswith(_EXPERTS):
+        for expert in range(reader.shapes[key][len(place)]):
+            yield from _mlp(f"{prefix}mlp.experts.{expert}.", name, reader.read(key, *place, expert))
+    elif name.endswith(("linear_fc1.weight", "linear_fc2.weight")):
+        yield from _mlp(prefix + name.partition("linear_fc")[0], name, reader.read(key, *place))
+    elif name in ("self_attention.linear_qkv.weight", "self_attention.linear_qkv.bias"):
+        yield from _qkv(f"{prefix}self_attn.", name.rpartition(".")[2], reader.read(key, *place), config)
+    else:
+        yield prefix + _known(_IN_A_LAYER, name), reader.read(key, *place)
 
 
 def _mlp(prefix: str, name: str, tensor: Tensor) -> NamedTensors:

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vime.runtime.models.loading import checkpoint_views
-from vime.runtime.trainers.fsdp.policy import ShardedWeight
+from vime.runtime.models.checkpoint import checkpoint_views
+from vime.runtime.trainers.fsdp.shards import ShardedWeight
 
 
 @torch.no_grad()

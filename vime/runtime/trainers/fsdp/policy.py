@@ -2,27 +2,33 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from vime.runtime.devices import Device
-from vime.runtime.models.config import trainable_config
+from vime.runtime.models.adapter import factor_names, merged
+from vime.runtime.models.checkpoint import Checkpoint
+from vime.runtime.models.config import trainable_config, trainable_shape
 from vime.runtime.models.files import model_folder
-from vime.runtime.models.loading import load_model
+from vime.runtime.models.loading import synced_tensors
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import report_progress
+from vime.runtime.trainers.fsdp.linear_attention import PackedLinearAttention
+from vime.runtime.trainers.fsdp.shards import ShardedWeight, gathered, local, own_rows
 from vime.runtime.trainers.fsdp.ulysses import Ulysses
+from vime.runtime.trainers.lora import Adapter, Merging, initial_a
 from vime.runtime.trainers.pack import Pack
+from vime.spec.families.adapters import adapted_layers
 from vime.spec.families.overrides import CHANGEABLE
+from vime.spec.families.tensors import ROUTER_BIAS, stored_name
 from vime.spec.findings import nearest
 from vime.spec.models import Job
+from vime.spec.models.training import Lora
 
 
 def _attention(
@@ -44,47 +50,89 @@ def _attention(
 AttentionInterface.register("vime_packed", _attention)
 
 
-class ShardedWeight(NamedTuple):
-    """A tensor for the engines. Each rank has equally many of its rows, until none are left."""
-
-    name: str  # `checkpoint_views` splits a stack of experts
-    shape: tuple[int, ...]
-    dtype: torch.dtype  # as it is sent
-    shard: Callable[[], Tensor]  # this rank's rows, in float32. It may be a collective, so all ranks call it
-
-
 class Policy(nn.Module):
-    def __init__(self, job: Job, device: Device, ulysses: Ulysses) -> None:
+    """With `lora`, the model's own weights are frozen and kept in the job's dtype. Otherwise they are in float32."""
+
+    def __init__(self, job: Job, device: Device, ulysses: Ulysses, lora: Lora | None) -> None:
         super().__init__()
         self.device, self.ulysses, self.temperature = device, ulysses, job.rollout.temperature
-        self.dtype = getattr(torch, job.model.dtype)
+        self.shape, self.dtype, self.lora = trainable_shape(job), getattr(torch, job.model.dtype), lora
+        self.merging = Merging()
         with torch.device("meta"):
-            self.lm = AutoModelForCausalLM.from_config(
-                _config(job), dtype=torch.float32, attn_implementation="vime_packed", experts_implementation="eager"
-            )
+            kernels = {"attn_implementation": "vime_packed", "experts_implementation": "eager"}
+            self.lm = AutoModelForCausalLM.from_config(_config(job), dtype=torch.float32, **kernels)
+            if lora:
+                self._add_adapters(lora)
+        self.linear_attention = PackedLinearAttention(self.lm, ulysses)
         if job.train.fused_kernels:
             device.fuse_layers(self.lm)
 
+    def _add_adapters(self, lora: Lora) -> None:
+        for parameter in self.lm.requires_grad_(False).parameters():
+            parameter.data = parameter.data.to(self.dtype)
+        for matrix in adapted_layers(self.shape, lora):
+            layer: Any = self.lm.get_submodule(matrix.name)
+            layer.adapter = Adapter(matrix.shape, lora.rank)
+            self.merging.attach(layer, partial(_merged_weight, layer, lora.scale))
+
     def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
         """The log-probability and the entropy at each of `pack.owned`."""
-        attend = partial(self._attend, pack)
+        attend, self.linear_attention.pack = partial(self._attend, pack), pack
         output = self.lm.model(pack.tokens[None], position_ids=pack.positions[None], use_cache=False, attend=attend)
         hidden = output.last_hidden_state[0, pack.predicting]
         return pack.score(hidden, self.lm.lm_head.weight, self.temperature)
-
-    def weights(self) -> list[ShardedWeight]:
-        named = self.lm.named_parameters()
-        return [ShardedWeight(name, tuple(each.shape), self.dtype, partial(local, each)) for name, each in named]
 
     def _attend(self, pack: Pack, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key, value = map(self.ulysses.split_heads, (query, key, value))
         return self.ulysses.split_tokens(pack.attend(self.device.attention, query, key, value, scale))
 
+    def own_tensors(self) -> dict[str, Tensor]:
+        """The model's parameters, which are sharded, and its routers' biases, which are not. Without the adapters."""
+        return {
+            name: each for name, each in synced_tensors(self.lm, self.shape.family).items() if ".adapter." not in name
+        }
 
-def sharded_policy(job: Job, device: Device, ulysses: Ulysses, mesh: DeviceMesh, weights: str, on_host: bool) -> Any:
-    """Builds, shards and loads a policy. Shards are fp32, and are cast to the job's dtype as each layer is gathered."""
-    policy = Policy(job, device, ulysses)
-    precision = MixedPrecisionPolicy(getattr(torch, job.model.dtype), torch.float32, cast_forward_inputs=False)
+    def adapters(self) -> dict[str, Tensor]:
+        """Their matrices, under peft's names."""
+        factors: dict[str, Tensor] = {}
+        for path, adapter in self.lm.named_modules():
+            if isinstance(adapter, Adapter):
+                a, b = factor_names(stored_name(self.shape.family, path.removesuffix(".adapter")))
+                factors |= {a: adapter.a, b: adapter.b}
+        return factors
+
+    def weights(self) -> list[ShardedWeight]:
+        adapters = self.adapters()
+        return [
+            ShardedWeight(
+                name,
+                tuple(tensor.shape),
+                torch.float32 if name.endswith(ROUTER_BIAS) else self.dtype,
+                partial(self._shard, name, tensor, adapters),
+            )
+            for name, tensor in self.own_tensors().items()
+        ]
+
+    @torch.no_grad()
+    def _shard(self, name: str, tensor: Tensor, adapters: dict[str, Tensor]) -> Tensor:
+        a, b = factor_names(name.removesuffix(".weight"))
+        if self.lora and a in adapters:
+            device = self.device.torch_device
+            whole_a, own_b = gathered(adapters[a], device), local(adapters[b]).to(device)
+            return merged(local(tensor).to(device), whole_a, own_b, self.lora.scale)
+        return tensor[own_rows(len(tensor))] if name.endswith(ROUTER_BIAS) else local(tensor)
+
+
+def _merged_weight(layer: Any, scale: float) -> Tensor:
+    return merged(layer.weight, layer.adapter.a, layer.adapter.b, scale)
+
+
+def sharded_policy(job: Job, device: Device, ulysses: Ulysses, mesh: DeviceMesh, is_reference: bool) -> Any:
+    """Builds, shards and loads a policy. Shards are cast to the job's dtype as each layer is gathered."""
+    policy = Policy(job, device, ulysses, None if is_reference else job.train.lora)
+    # An optimizer on the host works on the shards, so they live there too.
+    on_host = job.train.offload.reference if is_reference else job.train.offload.optimizer
+    precision = MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=torch.accelerator.is_available()) if on_host else OffloadPolicy()
     # With nothing to shard, cast or offload, FSDP would only copy every weight and gradient in each pass.
     if mesh.size() > 1 or job.model.dtype != "float32" or on_host:
@@ -94,8 +142,10 @@ def sharded_policy(job: Job, device: Device, ulysses: Ulysses, mesh: DeviceMesh,
     if not isinstance(policy, FSDPModule):
         policy.lm.tie_weights()  # to_empty separates plain parameters that were tied
     # RoPE's frequencies are not in the checkpoint, so they are computed again.
-    policy.lm.model.rotary_emb = type(policy.lm.model.rotary_emb)(policy.lm.config).to(device.torch_device)
-    _load_shards(policy, weights, device)
+    policy.lm.model.rotary_emb = type(policy.lm.model.rotary_emb)(policy.lm.config)
+    for buffer in policy.buffers():  # FSDP does not bring them from the host
+        buffer.data = buffer.data.to(device.torch_device)
+    _load_shards(policy, job.model.reference if is_reference else job.model.weights, job.seed)
     return policy
 
 
@@ -113,22 +163,13 @@ def _config(job: Job) -> Any:
 
 
 @torch.no_grad()
-def _load_shards(policy: Policy, weights: str, device: Device) -> None:
-    """Loads the starting weights. Only rank 0 reads them, so host memory holds one copy, not one per device."""
-    rank, num_ranks = dist.get_rank(), dist.get_world_size()
-    source = load_model(model_folder(weights), "auto").state_dict() if rank == 0 else {}
-    for name, parameter in policy.lm.named_parameters():
+def _load_shards(policy: Policy, weights: str, seed: int) -> None:
+    """Loads the starting weights. Each rank reads its own rows from the files, and nothing is sent between ranks."""
+    checkpoint = Checkpoint(model_folder(weights))
+    for name, tensor in policy.own_tensors().items():
         report_progress(f"loading {weights} into the trainer")
-        if rank == 0 and (name not in source or source[name].shape != parameter.shape):
-            raise JobError(f"{weights} has no {name} of shape {list(parameter.shape)}, which model.path needs")
-        whole = torch.empty(parameter.shape, device=device.torch_device)
-        if rank == 0:
-            whole.copy_(source.pop(name))
-        dist.broadcast(whole, 0)
-        if rank < len(shards := whole.chunk(num_ranks)):
-            local(parameter).copy_(shards[rank])
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor.detach()
+        rows = slice(None) if name.endswith(ROUTER_BIAS) else own_rows(len(tensor))
+        local(tensor).copy_(checkpoint.read(name, tuple(tensor.shape), rows))
+    for name, factor in policy.adapters().items():
+        values = initial_a(name, factor.shape, seed) if ".lora_A." in name else torch.zeros(factor.shape)
+        local(factor).copy_(values[own_rows(len(factor))])

@@ -14,10 +14,12 @@ from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import Floats, MicroBatch, UpdateResult, sum_terms
 from vime.runtime.devices import Device
 from vime.runtime.system.heartbeat import report_progress
+from vime.runtime.trainers.base import Export
 from vime.runtime.trainers.checkpoint import load_blocks
 from vime.runtime.trainers.checkpoint.planners import Block
 from vime.runtime.trainers.fsdp.export import export
-from vime.runtime.trainers.fsdp.policy import local, sharded_policy
+from vime.runtime.trainers.fsdp.policy import sharded_policy
+from vime.runtime.trainers.fsdp.shards import gathered, local, own_rows
 from vime.runtime.trainers.fsdp.ulysses import Ulysses
 from vime.runtime.trainers.offload import Offloader, Part
 from vime.runtime.trainers.pack import Pack
@@ -31,18 +33,19 @@ class FsdpTrainer:
         self.job, self.device = job, device
         self.ulysses = Ulysses(job.train.parallel.context)
         self.replica = dist.get_rank() // self.ulysses.size
-        mesh, offload = (init_device_mesh(device.torch_device.type, (dist.get_world_size(),)), job.train.offload)
-        # An optimizer on the host works on the fp32 shards, so they live there too.
-        self.policy = sharded_policy(job, device, self.ulysses, mesh, job.model.weights, offload.optimizer)
+        mesh = init_device_mesh(device.torch_device.type, (dist.get_world_size(),))
+        self.policy = sharded_policy(job, device, self.ulysses, mesh, is_reference=False)
         self.reference = None
-        if job.algorithm.kl_loss_coef:
-            self.reference = sharded_policy(job, device, self.ulysses, mesh, job.model.reference, offload.reference)
+        if job.loads_reference:
+            self.reference = sharded_policy(job, device, self.ulysses, mesh, is_reference=True)
             self.reference.requires_grad_(False).eval()
         if job.train.recompute == "full":
             self.policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
-        self.parameters: dict[str, Tensor] = dict(self.policy.lm.named_parameters())
+        saved: dict[str, Tensor] = self.policy.adapters() or self.policy.own_tensors()
+        self.parameters = {name: tensor for name, tensor in saved.items() if tensor.requires_grad}
+        self.router_biases = {name: tensor for name, tensor in saved.items() if not tensor.requires_grad}
         self.optimizer = self._make_optimizer()
-        self.offloader = Offloader(offload, self._device_tensors)
+        self.offloader = Offloader(job.train.offload, self._device_tensors)
 
     def _make_optimizer(self) -> torch.optim.AdamW:
         settings, parameters = self.job.train.optimizer, self.parameters.values()
@@ -61,6 +64,9 @@ class FsdpTrainer:
 
     @torch.no_grad()
     def log_probs(self, batches: list[MicroBatch], reference: bool) -> list[Floats]:
+        if reference and self.reference is None:
+            with self.offloader.using("weights", "weights"), self.policy.merging.off():
+                return self.log_probs(batches, reference=False)
         model = self.reference if reference else self.policy
         assert model is not None
         results = [pack.spread(model(pack)[0], batch) for batch, pack in self._packs(batches)]
@@ -100,14 +106,19 @@ class FsdpTrainer:
                 gradient.mul_(limit / (norm + 1e-6))
         return norm
 
-    def export(self) -> Iterator[tuple[str, Tensor]]:
+    def export(self) -> Export:
         may_be_freed = self.job.is_colocated or self.job.train.offload.parameters
         return export(self.policy.weights(), self.device.torch_device, copy=may_be_freed)
+
+    @torch.no_grad()
+    def adapters(self) -> dict[str, Tensor]:
+        device, factors = self.device.torch_device, self.policy.adapters()
+        return {name: gathered(factor, device).to("cpu", self.policy.dtype) for name, factor in factors.items()}
 
     def _device_tensors(self, part: Part) -> Iterable[Tensor]:
         offload = self.job.train.offload
         if part == "weights" and not offload.optimizer:
-            return map(local, self.parameters.values())
+            return map(local, self.policy.parameters())
         if part == "optimizer" and not offload.optimizer:
             return (local(state[name]) for state in self.optimizer.state.values() for name in _MOMENTS)
         if part == "reference" and self.reference is not None and not offload.reference:
@@ -120,8 +131,10 @@ class FsdpTrainer:
         for name, parameter in self.parameters.items():
             state, shape = {"weight": parameter, **self.optimizer.state[parameter]}, tuple(parameter.shape)
             blocks.append(Block(f"{name}.step", (), (), state.pop("step"), is_written=rank == 0))
-            offset = (rank * math.ceil(shape[0] / dist.get_world_size()), *(0 for _ in shape[1:]))
+            offset = (own_rows(shape[0]).start, *(0 for _ in shape[1:]))
             blocks += [Block(f"{name}.{kind}", shape, offset, local(tensor), True) for kind, tensor in state.items()]
+        for name, bias in self.router_biases.items():
+            blocks.append(Block(f"{name}.weight", tuple(bias.shape), (0,), bias, is_written=rank == 0))
         return [block for block in blocks if block.data.numel()]
 
     def load(self, folder: Path) -> None:

@@ -11,22 +11,24 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vime.runtime.models.config import require_plain_weights, transformers_config
+from vime.runtime.models.config import read_config, require_plain_weights, shape_of
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import report_progress
 from vime.spec.families import FAMILIES
-from vime.spec.families.megatron import shape_settings, tensor_shape
+from vime.spec.families.megatron import shape_settings
+from vime.spec.families.tensors import EMBEDDING, OUTPUT, ROUTER_BIAS, all_weights
+from vime.spec.models.architecture import Architecture
 
-EMBEDDING = "model.embed_tokens.weight"
-BY_VOCABULARY = (EMBEDDING, "lm_head.weight")
+BY_VOCABULARY = (EMBEDDING, OUTPUT)
 
 
 class HuggingFaceWeights:
-    def __init__(self, folder: Path, config: Any) -> None:
-        self.folder, self.config = folder, config
+    def __init__(self, folder: Path, shape: Architecture, config: Any) -> None:
+        self.folder, self.shape, self.config = folder, shape, config
+        self.shapes = {weight.name: list(weight.shape) for weight in all_weights(shape)}
         if not any(folder.glob("*.safetensors")):
             raise JobError(f"{folder} has no .safetensors files; check `model` in the spec")
-        config.architectures = [FAMILIES[config.model_type].model_class]  # by which Bridge finds its mappings
+        config.architectures = [shape.family.model_class]  # by which Bridge finds its mappings
         self.files = PreTrainedCausalLM.from_pretrained(folder)
         self.files.config = self.config
         self.bridge = AutoBridge(self.files)
@@ -34,13 +36,12 @@ class HuggingFaceWeights:
     def other_weights(self, folder: Path) -> "HuggingFaceWeights":
         """Opens another folder's weights for this model. Only their shapes must match, not their other settings."""
         require_plain_weights(folder)
-        config = transformers_config(folder, {})
-        if config.model_type not in FAMILIES:
-            raise JobError(f"the weights in {folder} do not fit model.path: they are of a {config.model_type} model")
-        found, wanted = shape_settings(config), shape_settings(self.config)
-        if differences := [f"{k} is {found[k]}, not {wanted[k]}" for k in wanted if found[k] != wanted[k]]:
+        if (model_type := read_config(folder).get("model_type")) not in FAMILIES:
+            raise JobError(f"the weights in {folder} do not fit model.path: they are of a {model_type} model")
+        found, wanted = shape_settings(shape_of(folder, {})), shape_settings(self.shape)
+        if differences := [f"{k} is {found.get(k)}, not {wanted[k]}" for k in wanted if found.get(k) != wanted[k]]:
             raise JobError(f"the weights in {folder} do not fit model.path: {'; '.join(differences)}")
-        return HuggingFaceWeights(folder, self.config)
+        return HuggingFaceWeights(folder, self.shape, self.config)
 
     @torch.no_grad()
     def load_into(self, model: Any) -> None:
@@ -60,11 +61,12 @@ class HuggingFaceWeights:
             model.output_layer.weight.copy_(shards[model.tp_group.rank()])
 
     def _read(self, name: str, model: Any) -> Tensor:
+        dtype = torch.float32 if name.endswith(ROUTER_BIAS) else model.config.params_dtype
         try:
-            tensor: Tensor = self.files.state[name].to(model.config.params_dtype)
+            tensor: Tensor = self.files.state[name].to(dtype)
         except (KeyError, OSError, SafetensorError):
             raise self._lacks(name) from None
-        if (found := list(tensor.shape)) != (wanted := tensor_shape(self.config, name)):
+        if (found := list(tensor.shape)) != (wanted := self.shapes[name]):
             raise JobError(f"{name} is {found} in {self.folder}, but config.json makes it {wanted}")
         return pad(tensor, (0, 0, 0, model.vocab_size - len(tensor))) if name in BY_VOCABULARY else tensor
 
@@ -93,4 +95,9 @@ class HuggingFaceWeights:
 
 def current_weight(task: Any) -> Tensor | None:
     """This rank's shard of a task's weight, as the model computes with it. None on another stage."""
-    return None if task.param_weight is None else task.param_weight.detach()
+    if task.param_weight is None:
+        return None
+    adapter = getattr(task.megatron_module, "adapter", None) if task.param_name.endswith(".weight") else None
+    with torch.no_grad():
+        weight: Tensor = task.param_weight.detach() if adapter is None else adapter(task.param_weight)
+    return weight

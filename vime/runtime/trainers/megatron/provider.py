@@ -11,6 +11,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from vime.runtime.devices.base import MegatronAdapter
 from vime.runtime.system.errors import JobError
+from vime.runtime.trainers.megatron.hugging_face import HuggingFaceWeights
+from vime.runtime.trainers.megatron.layers import mixed_layers
 from vime.spec.backends.backend_args import (
     MEGATRON_REQUIRED,
     ONLY_WITH_RECOMPUTE,
@@ -25,10 +27,12 @@ from vime.spec.models import Job
 DEFAULTS = {"moe_router_dtype": "fp32", "moe_token_dispatcher_type": "alltoall", "attention_softmax_in_fp32": True}
 
 
-def make_provider(bridge: Any, config: Any, job: Job, adapter: MegatronAdapter) -> Any:
-    provider = bridge.to_megatron_provider(load_weights=False)
-    derived = architecture_settings(config) | _job_settings(job) | MEGATRON_REQUIRED
+def make_provider(original: HuggingFaceWeights, job: Job, adapter: MegatronAdapter) -> Any:
+    config, provider = original.config, original.bridge.to_megatron_provider(load_weights=False)
+    derived = architecture_settings(original.shape, config) | _job_settings(job) | MEGATRON_REQUIRED
     derived["vocab_size"] += -config.vocab_size % job.train.parallel.tensor
+    if "moe_layer_freq" in derived:
+        derived["transformer_layer_spec"] = mixed_layers
     recompute = {"recompute_method": "uniform", "recompute_num_layers": 1}
     vars(provider).update(DEFAULTS | (recompute if job.train.recompute == "full" else {}) | derived)
     adapter.configure(provider)

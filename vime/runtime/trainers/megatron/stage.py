@@ -18,17 +18,19 @@ from vime.runtime.batching.prefix_tree import PrefixTree, Segment
 from vime.runtime.batching.sequence import Floats, MicroBatch
 from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.trainers.log_probs import VocabularyShard
+from vime.runtime.trainers.megatron.rope import Rope
 from vime.runtime.trainers.pack import Pack
 
 
 class Stage:
     """One rank's shard of one pipeline stage."""
 
-    def __init__(self, provider: Any, vocab_size: int, temperature: float, device: torch.device) -> None:
-        self.temperature, self.device = temperature, device
+    def __init__(self, provider: Any, rope: Rope, vocab_size: int, temperature: float, device: torch.device) -> None:
+        self.rope, self.temperature, self.device = rope, temperature, device
         # Megatron's mixed-precision wrapper would only add a cast of all hidden states to fp32.
         (self.gpt,) = provider.provide_distributed_model(wrap_with_ddp=False, mixed_precision_wrapper=None)
-        self.gpt.to(provider.params_dtype)
+        for parameter in self.gpt.parameters():  # and not the buffers: a router's bias stays in float32
+            parameter.data = parameter.data.to(provider.params_dtype)
         self.tensor_group = parallel_state.get_tensor_model_parallel_group()
         self.context_group = parallel_state.get_context_parallel_group()
         shard_size = provider.vocab_size // self.tensor_group.size()
@@ -72,8 +74,11 @@ class Stage:
         """Runs the decoder. The model's own forward would restart positions in each segment, and compute all logits."""
         gpt = self.gpt
         embedded = gpt.embedding(pack.tokens[None], None) if gpt.pre_process else None
-        angles = gpt.rotary_pos_emb.get_emb(max(pack.key_lengths))[pack.positions]
-        hidden: Tensor = gpt.decoder(embedded, None, rotary_pos_emb=angles, packed_seq_params=PackCarrier(pack=pack))
+        if embedded is not None and gpt.training:
+            embedded.requires_grad_()  # behind a frozen embedding, recomputed layers would get no gradient
+        carrier = PackCarrier(pack=pack, angles=self.rope.angles(pack.positions), rope_scale=self.rope.scale)
+        angles = None if gpt.config.multi_latent_attention else carrier.angles
+        hidden: Tensor = gpt.decoder(embedded, None, rotary_pos_emb=angles, packed_seq_params=carrier)
         return hidden
 
     def _score(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
@@ -94,6 +99,8 @@ class PackCarrier(PackedSeqParams):
 
     qkv_format: str = "sbhd"
     pack: Pack = field(kw_only=True)
+    angles: Tensor = field(kw_only=True)
+    rope_scale: float = field(kw_only=True)
 
 
 def pack_for_rank(batch: MicroBatch, rank: int, num_ranks: int, tensor_size: int, device: torch.device) -> Pack:

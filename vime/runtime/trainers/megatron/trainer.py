@@ -1,6 +1,6 @@
 """One rank of the megatron trainer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,16 +10,19 @@ from torch import Tensor
 from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import Floats, MicroBatch, UpdateResult, sum_terms
 from vime.runtime.devices import Device
-from vime.runtime.models.config import trainable_config
+from vime.runtime.models.config import trainable_config, trainable_shape
 from vime.runtime.models.files import model_folder
 from vime.runtime.system.heartbeat import report_progress
+from vime.runtime.trainers.base import Export
 from vime.runtime.trainers.checkpoint import load_blocks
 from vime.runtime.trainers.checkpoint.planners import Block
+from vime.runtime.trainers.megatron.adapters import adapter_slices, add_adapters, gather_adapters
 from vime.runtime.trainers.megatron.checkpoint import find_torch_dist, load_torch_dist_weights, slices_of
 from vime.runtime.trainers.megatron.export import export
 from vime.runtime.trainers.megatron.hugging_face import HuggingFaceWeights
 from vime.runtime.trainers.megatron.optimizer import ShardedAdamW
 from vime.runtime.trainers.megatron.provider import make_provider, refusing_bad_settings
+from vime.runtime.trainers.megatron.rope import Rope
 from vime.runtime.trainers.megatron.stage import Stage
 from vime.runtime.trainers.offload import Offloader, Part
 from vime.runtime.transports.rendezvous import collective_timeout
@@ -29,9 +32,9 @@ from vime.spec.models import Job
 class MegatronTrainer:
     def __init__(self, job: Job, device: Device) -> None:
         self.job, self.device = job, device
-        self.original = HuggingFaceWeights(model_folder(job.model.path), trainable_config(job))
+        self.original = HuggingFaceWeights(model_folder(job.model.path), trainable_shape(job), trainable_config(job))
         self.vocab_size: int = self.original.config.vocab_size
-        self.provider = make_provider(self.original.bridge, self.original.config, job, device.prepare_megatron())
+        self.provider = make_provider(self.original, job, device.prepare_megatron())
         with refusing_bad_settings():
             self.provider.initialize_model_parallel(
                 seed=job.seed,
@@ -40,21 +43,24 @@ class MegatronTrainer:
             )
         self.replica: int = parallel_state.get_data_parallel_rank()
         self.offloader = Offloader(job.train.offload, self._device_tensors)
-        self.reference = self._load(job.model.reference) if job.algorithm.kl_loss_coef else None
+        self.reference = self._load(job.model.reference) if job.loads_reference else None
         if self.reference:
             self.reference.gpt.requires_grad_(False)
             self.offloader.place("reference")  # before the policy needs the memory
         self.policy = self._load(job.model.weights)
+        lora = job.train.lora
+        self.merging = add_adapters(self.policy.gpt, self.original, lora, job.seed) if lora else None
         self.optimizer = ShardedAdamW(self.policy.gpt, job.train)
         self.export_tasks = self.original.tasks(self.policy.gpt)
         # Blocks are views, which torch cannot take of an offloaded tensor. So they are made once, now.
-        slices = slices_of(self.policy.gpt, self.vocab_size)
+        slices = adapter_slices(self.policy.gpt) if lora else slices_of(self.policy.gpt, self.vocab_size)
         self._blocks = [*(each.block for each in slices), *self.optimizer.blocks(slices)]
 
     def _load(self, path: str) -> Stage:
         report_progress(f"loading {path}")
+        rope = Rope(self.original.shape, self.original.config, self.device.torch_device)
         with refusing_bad_settings():
-            stage = Stage(self.provider, self.vocab_size, self.job.rollout.temperature, self.device.torch_device)
+            stage = Stage(self.provider, rope, self.vocab_size, self.job.rollout.temperature, self.device.torch_device)
         folder = model_folder(path)
         if torch_dist := find_torch_dist(folder):
             load_torch_dist_weights(stage.gpt, self.vocab_size, torch_dist)
@@ -63,6 +69,9 @@ class MegatronTrainer:
         return stage
 
     def log_probs(self, batches: list[MicroBatch], reference: bool) -> list[Floats]:
+        if reference and self.merging and not self.reference:
+            with self.offloader.using("weights", "weights"), self.merging.off():
+                return self.log_probs(batches, reference=False)
         stage = self.reference if reference else self.policy
         assert stage is not None
         return [log_probs for log_probs, _ in stage.run(batches)]
@@ -74,9 +83,12 @@ class MegatronTrainer:
         terms = sum_terms(terms for _, terms in results)
         return UpdateResult(grad_norm, terms, [log_probs for log_probs, _ in results])
 
-    def export(self) -> Iterator[tuple[str, Tensor]]:
+    def export(self) -> Export:
         may_be_freed = self.job.is_colocated or self.job.train.offload.parameters
         return export(self.export_tasks, self.vocab_size, copy=may_be_freed)
+
+    def adapters(self) -> dict[str, Tensor]:
+        return gather_adapters(self.policy.gpt)
 
     def blocks(self) -> list[Block]:
         return self._blocks
@@ -88,4 +100,5 @@ class MegatronTrainer:
     def _device_tensors(self, part: Part) -> Iterable[Tensor]:
         if part == "reference":
             return self.reference.gpt.parameters() if self.reference else ()
-        return self.optimizer.device_tensors(part)
+        frozen = [each for each in self.policy.gpt.parameters() if not each.requires_grad] if part == "weights" else []
+        return [*self.optimizer.device_tensors(part), *frozen]

@@ -1,8 +1,11 @@
 """The parts that a phase of a job holds in memory, and a model's parameter count."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
+from vime.spec.families.tensors import ROUTER_BIAS, layer_weights
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.hardware import GIB
@@ -48,23 +51,26 @@ def gib(size: float) -> str:
     return f"{size / GIB:,.1f} GiB"
 
 
+@lru_cache(1024)  # a search for layouts asks for the same few counts thousands of times
 def count_parameters(shape: Architecture, layers: range | None = None, tensor: int = 1) -> Parameters:
     """Counts parameters exactly. With `layers` and `tensor`: one rank's share of a stage, with all its experts."""
     layers = range(shape.num_hidden_layers) if layers is None else layers
-    hidden, queries = shape.hidden_size, shape.num_attention_heads * shape.head_dim
-    keys = max(shape.num_key_value_heads, tensor) * shape.head_dim  # vLLM repeats heads that are too few
-    num_sparse = shape.count_sparse_layers(layers)
-    num_dense = len(layers) - num_sparse
     is_first, is_last = layers.start == 0, layers.stop == shape.num_hidden_layers
     num_embeddings = 1 if is_first and is_last and shape.tie_word_embeddings else is_first + is_last
+    split, whole = num_embeddings * shape.vocab_size * shape.hidden_size, is_last * shape.hidden_size
+    for layer, count in kinds_of_layers(shape, layers).items():
+        weights = [each for each in layer_weights(shape, layer, tensor) if each.name != ROUTER_BIAS]
+        split += count * sum(each.size for each in weights if each.is_split)
+        whole += count * sum(each.size for each in weights if not each.is_split)
+    experts = shape.count_sparse_layers(layers) * shape.num_experts * 3 * shape.hidden_size * shape.expert_size
+    return Parameters(split // tensor + whole, experts)
 
-    has_qkv_bias = shape.family.has_qkv_bias or shape.attention_bias
-    split = len(layers) * (2 * hidden * (queries + keys) + has_qkv_bias * (queries + 2 * keys))
-    split += num_dense * shape.intermediate_size * (3 * hidden + 2 * shape.mlp_bias)
-    split += num_embeddings * shape.vocab_size * hidden
-    whole = len(layers) * (hidden * (2 + shape.attention_bias) + 2 * shape.head_dim * shape.family.has_qk_norm)
-    whole += hidden * (num_dense * shape.mlp_bias + num_sparse * shape.num_experts + is_last)
-    return Parameters(split // tensor + whole, num_sparse * shape.num_experts * 3 * hidden * shape.expert_size)
+
+@lru_cache(1024)
+def kinds_of_layers(shape: Architecture, layers: range) -> Counter[int]:
+    """Counts the layers of each kind, under the number of its first."""
+    firsts: dict[tuple[bool, bool], int] = {}
+    return Counter(firsts.setdefault((shape.is_linear(layer), shape.is_sparse(layer)), layer) for layer in layers)
 
 
 def item_size(job: Job) -> int:

@@ -10,10 +10,10 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.optimizer import optimizer_config
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.tensor_parallel import random
-from megatron.core.transformer import transformer_block
+from megatron.core.transformer import multi_latent_attention, transformer_block
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
-from vime.runtime.devices.cpu.megatron.layers import CpuLayers, TENorm
+from vime.runtime.devices.cpu.megatron.layers import CpuLayers, TELinear, TENorm
 
 _split_between_host_and_device = HybridDeviceOptimizer._get_sub_optimizer_param_groups
 
@@ -33,7 +33,8 @@ def _to_host(values: Any, as_numpy: bool = False, record_stream: bool = False) -
 
 def apply() -> None:
     gpt_layer_specs.TESpecProvider = CpuLayers
-    transformer_block.LayerNormImpl = TENorm
+    transformer_block.LayerNormImpl = gpt_layer_specs.TENorm = TENorm
+    multi_latent_attention.TELinear = TELinear
     moe_utils.te_general_gemm = None
     optimizer_config.is_te_min_version = lambda version: False
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)

@@ -15,8 +15,8 @@ from vime.runtime.devices.cpu.attention import packed_attention
 from vime.runtime.devices.megatron_attention import PackedAttention
 
 
-def _norm_weight(config: Any, size: int) -> nn.Parameter:
-    weight = nn.Parameter(torch.ones(size, dtype=config.params_dtype))
+def _whole_weight(config: Any, *shape: int) -> nn.Parameter:
+    weight = nn.Parameter(torch.ones(shape, dtype=config.params_dtype))
     # Each tensor rank then sees other tokens, and Megatron must sum their gradients.
     vars(weight)["sequence_parallel"] = config.sequence_parallel
     return weight
@@ -25,7 +25,7 @@ def _norm_weight(config: Any, size: int) -> nn.Parameter:
 class TENorm(nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = _norm_weight(config, hidden_size), eps
+        self.weight, self.eps = _whole_weight(config, hidden_size), eps
 
     def forward(self, hidden: Tensor) -> Tensor:
         return rms_norm(hidden, self.weight.shape, self.weight, self.eps)
@@ -34,11 +34,24 @@ class TENorm(nn.Module):
 class TELayerNormColumnParallelLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
-        self.layer_norm_weight = _norm_weight(config, input_size)
+        self.layer_norm_weight = _whole_weight(config, input_size)
 
     def forward(self, hidden: Tensor) -> Any:
         weight = self.layer_norm_weight
         return super().forward(rms_norm(hidden, weight.shape, weight, self.config.layernorm_epsilon))
+
+
+class TELinear(nn.Module):
+    """A matrix that every tensor rank has whole, as latent attention's down projections are."""
+
+    parallel_mode = "duplicated"
+
+    def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
+        super().__init__()
+        self.weight = _whole_weight(config, output_size, input_size)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return linear(hidden, self.weight), None
 
 
 class TEDotProductAttention(PackedAttention):
@@ -104,6 +117,9 @@ class CpuLayers(LocalSpecProvider):
 
     def column_parallel_layer_norm_linear(self) -> type:
         return TELayerNormColumnParallelLinear
+
+    def linear(self) -> type:
+        return TELinear
 
     def layer_norm(self, rms_norm: bool = False, for_qk: bool = False) -> type:
         return TENorm
