@@ -99,7 +99,9 @@ SETTINGS = [
     (SMALL + "--rollout-top-k 20 --rollout-stop '</answer>' 'a: b' 7", {"rollout.top_k": 20, "rollout.stop": ("</answer>", "a: b", "7")}),  # noqa: E501
     (SLIME_EVAL + "--rollout-top-k 20", {"eval.top_k": 20}),
     (SLIME_EVAL + "--rollout-top-k 20 --eval-top-k -1", {"rollout.top_k": 20, "eval.top_k": 0}),
-    (SLIME_EVAL + "--rollout-top-k -1 --eval-top-k 1", {"rollout.top_k": 0, "eval.top_k": 1}),
+    (SLIME_EVAL + "--rollout-top-k -1 --eval-top-k 1", {"rollout.top_k": 0, "eval.temperature": 0}),
+    (SLIME_EVAL + "--eval-temperature 0.7 --eval-top-k 1", {"eval.temperature": 0}),
+    (VERL_EVAL + "actor_rollout_ref.rollout.val_kwargs.top_k=1", {"eval.temperature": 0}),
     (VERL_EVAL + "actor_rollout_ref.rollout.top_k=20", {"rollout.top_k": 20, "eval.top_k": 0}),
     (VERL_EVAL + "actor_rollout_ref.rollout.val_kwargs.top_k=5", {"rollout.top_k": 0, "eval.top_k": 5}),
     (ONE_STEP_OFF, {"train.overlap": True, "placement": "decoupled", "train.devices": 6, "rollout.devices": 2, "cluster.devices_per_node": 8}),  # noqa: E501
@@ -107,7 +109,6 @@ SETTINGS = [
     (FULLY_ASYNC + "async_training.staleness_threshold=0 rollout.test_freq=2", {"train.overlap": False, "placement": "decoupled", "eval.every": 2}),  # noqa: E501
 ]
 UNSUPPORTED = [
-    (FULLY_ASYNC + "async_training.staleness_threshold=0.5", "staleness_threshold=0.5: train.overlap counts whole"),
     (VERL + "async_training.staleness_threshold=2", "staleness_threshold=2"),
     (SMALL + "--advantage-estimator ppo", "--advantage-estimator ppo: vime has grpo, gspo, cispo"),
     (SMALL + "--hidden-dropout 0.1", "--hidden-dropout 0.1"),
@@ -115,18 +116,16 @@ UNSUPPORTED = [
     (SMALL + "--lr 1e-6 $MORE", "$MORE> after --lr"),
     (SMALL + "--balance-data $MORE", "$MORE> after --balance-data"),
     (SMALL + "--num-layers 2 --multi-latent-attention", "not of a family"),
-    (SMALL + "--rollout-num-gpus-per-engine 16 --actor-num-nodes 2", "within one node"),
     ("source settings.sh\n" + SMALL, "settings.sh is not here"),
     ("source models/glm9.sh\n" + SMALL + "${MODEL_ARGS[@]}", "models/glm9.sh"),
     (SMALL + "\n" + SMALL + "--lr 2", "another training run"),
     (VERL + "algorithm.adv_estimator=gae", "no critic"),
     (VERL.replace("algorithm.adv_estimator=grpo", ""), "verl's default has a critic"),
-    (VERL + "actor_rollout_ref.model.lora_rank=32", "lora_rank=32"),
     (VERL + "algorithm.use_kl_in_reward=True", "KL penalty in the reward"),
-    (VERL + "model_engine=veomni", "model_engine=veomni: vime trains with FSDP or Megatron"),
+    (VERL + "model_engine=torchtitan", "model_engine=torchtitan: vime trains with FSDP or Megatron"),
     (VERL + "custom_reward_function.path=/a.py +custom_reward_function.reward_kwargs.a=1", "no further arguments"),
     (VERL + "reward.reward_model.enable=True", "vime has no reward model"),
-    (VERL + "trainer.v1.trainer_mode=separate_async", "only the synchronous mode"),
+    (VERL + "trainer.v1.trainer_mode=colocate_async", "only on devices of its own"),
     (SMALL + "--rollout-stop-token-ids 1 2", "rollout.stop takes texts"),
     (VERL + f"{OVERRIDE}.num_hidden_layers=2", "model.config_overrides has no such key"),
     (SMALL + """--vllm-hf-overrides '{"sliding_window": 5}'""", "model.config_overrides takes a map of"),

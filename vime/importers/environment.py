@@ -3,11 +3,13 @@
 import ipaddress
 import json
 import re
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
 from vime.importers.draft import Draft
 from vime.importers.launch import TrainingCommand, flag_value, is_credential_name
-from vime.importers.options import derived, dropped, find_case, typed
+from vime.importers.options import derived, dropped, find_case, typed, unsupported
 from vime.importers.shell.values import NAME
 from vime.spec.credentials import suspicion_of
 from vime.spec.loading.placeholders import CREDENTIAL, placeholder
@@ -32,12 +34,14 @@ _CASES = [
         "the image and CANN's scripts set the search paths",
         "PATH PYTHONPATH LD_LIBRARY_PATH ASCEND_*_PATH ASCEND_TOOLKIT_HOME",
     ),
-    derived("from the image's vLLM", "VLLM_VERSION"),
+    dropped("it names an older stack, and the image has its own vLLM", "VLLM_VERSION VLLM_USE_V1 USE_OPTIMIZED_MODEL"),
+    unsupported("vime trains and generates in bfloat16", "OPEN_TRAINING_INT4_FAKE_QAT_FLAG", unless="0"),
     dropped("nothing reads it", " ".join([*sorted(NEVER_READ), "PYTHONBUFFERED"])),
     dropped(
         "it is for other hardware, or another engine or framework",
         "NCCL_* TORCH_NCCL_* CUDA_* CUBLAS_* NVTE_* NVSHMEM_* PYTORCH_CUDA_* HIP_* ROCR_* SGLANG_* SGL_* "
-        "SLIME_* VERL_* VLLM_ATTENTION_BACKEND VLLM_USE_V1 VLLM_ALLREDUCE_USE_SYMM_MEM",
+        "SLIME_* VERL_* VLLM_ATTENTION_BACKEND VLLM_ALLREDUCE_USE_SYMM_MEM VLLM_USE_DEEP_GEMM TLLM_* UCX_* TQ_* "
+        "TRANSFER_QUEUE_* OPEN_TRAINING_INT4_*",
     ),
     dropped(
         "it only changes logging",
@@ -75,8 +79,6 @@ def describe_cluster(draft: Draft, launch: TrainingCommand, total: Any, per_node
         draft.set("cluster.devices_per_node", per_node if per_node != HARDWARE[hardware].devices_per_node else None)
         draft.set("cluster.nodes", placeholder("a name and an address for each node, or no key for one node"))
         return
-    if type(width := draft.settings.get("rollout.devices_per_engine")) is int and width > per_node:
-        draft.account(f"an engine of {width} devices", "unsupported", "vime's engines stay within one node")
     used, num_nodes = min(total, per_node), -(-total // per_node)
     if len(visible) >= used and visible[:used] != list(range(used)):
         draft.set("cluster.devices", visible[:used])
@@ -101,11 +103,14 @@ def _head_address(launch: TrainingCommand) -> str:
 
 
 def import_variables(draft: Draft, env: dict[str, str]) -> None:
+    is_bundled = draft.settings.get("runtime") != "upstream"
     for name, value in env.items():
         if name in draft.entries:
             continue
         if case := find_case(name, _CASES):
-            draft.account(name, case.fate, case.reason)
+            draft.account(name, "dropped" if case.allows(value) else case.fate, case.reason)
+        elif name.startswith("VLLM_ASCEND_") and is_bundled and name not in _ascend_settings():
+            draft.account(name, "dropped", "the image's vLLM-Ascend does not read it")
         elif not NAME.fullmatch(name) or SHELL_NAMES.fullmatch(name):
             draft.account(name, "dropped", "it is the shell's own")
         elif _is_secret(name, value):
@@ -114,8 +119,15 @@ def import_variables(draft: Draft, env: dict[str, str]) -> None:
         else:
             draft.set(f"env.{name}", value)
             draft.account(name, "mapped", "env")
+    if "env.LD_PRELOAD" in draft.settings:
+        draft.comments["env.LD_PRELOAD"] = "remove it unless the job's image has these libraries too"
     if any(key.endswith(".function") for key in draft.settings) or "." in draft.settings.get("rollout.generate", ""):
         _import_python_path(draft, env.get("PYTHONPATH", ""))
+
+
+@cache
+def _ascend_settings() -> list[str]:
+    return files("vime.spec.backends").joinpath("vllm_ascend_settings.txt").read_text(encoding="utf-8").split()
 
 
 def _is_secret(name: str, value: str) -> bool:

@@ -6,13 +6,19 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
+from vime.importers.nearby import Nearby, below
 from vime.importers.shell.commands import Call, Trace
 from vime.importers.shell.values import ScriptError, from_shell, hole, is_known
 from vime.spec.credentials import may_be_credential, replaced, suspicion_of
 from vime.spec.loading.placeholders import CREDENTIAL, placeholder
 
-ENTRY_POINT = re.compile(r"(?:^|/)train(?:_async)?\.py$|^(?:verl|recipe)[\w.]*\.(?:main_(?:da|p)po|\w*async_main)$")
+ENTRY_POINT = re.compile(
+    r"(?:^|/)train(?:_async)?\.py$|^(?:verl|recipe|dapo)[\w.]*\.(?:main_(?:da|p)po(?:_sync|_v0)?|\w*async_main)$"
+)
+# The end of the path of verl's own file for `ray job submit`. It has only variables that vime drops or derives.
+_VERLS_RUNTIME_ENV = "verl/trainer/runtime_env.yaml"
 _MAX_WORDS, _MAX_WORD = 2000, 8192
 
 _MAX_VALUES = 50
@@ -26,6 +32,8 @@ class TrainingCommand:
     place: str
     ray_start: list[str]  # the head's
     unread: dict[str, str]  # other code that could affect the job, and why it was not read
+    notes: list[str]
+    nearby: Nearby
 
     @property
     def is_verl(self) -> bool:
@@ -35,7 +43,8 @@ class TrainingCommand:
 def _entry_at(call: Call) -> int | None:
     """Finds the training program among the words. It follows a Python, which may be an unknown variable."""
     for at, word in enumerate(call.words[:60]):
-        program = next((w for w in reversed(call.words[:at]) if not w.startswith("-")), "")
+        before = reversed(list(pairwise(("", *call.words[:at]))))
+        program = next((w for flag, w in before if not w.startswith("-") and flag not in ("-X", "-W")), "")
         is_python = re.search(r"python[\d.]*$", program) or not is_known(program)
         if is_python and ENTRY_POINT.search(word[-200:]):
             return at
@@ -46,7 +55,7 @@ def has_launch(trace: Trace) -> bool:
     return any(_entry_at(call) is not None for call in trace.calls)
 
 
-def find_launch(trace: Trace) -> TrainingCommand:
+def find_launch(trace: Trace, script_folder: Path) -> TrainingCommand:
     launches = [(call, at) for call in trace.calls if (at := _entry_at(call)) is not None]
     if not launches:
         ending = f"; it exits at {trace.last_exit}, perhaps for want of an argument or --env" * bool(trace.last_exit)
@@ -69,10 +78,12 @@ def find_launch(trace: Trace) -> TrainingCommand:
         return from_shell(_without_credentials(text, secrets, hole(CREDENTIAL)), placeholder)
 
     env = {name: readable(value) for name, value in call.env.items()}
-    env |= _runtime_env(call, at, readable, unread)
+    nearby, notes = Nearby(script_folder, readable(call.folder), readable), list[str]()
+    env |= _runtime_env_file(call.words[:at], nearby, unread, notes) | _runtime_env_json(call, at, readable, unread)
     heads = (c.words for c in trace.calls if "--head" in c.words and "ray" in map(posixpath.basename, c.words[:20]))
     words = [readable(word) for word in call.words[at:]]
-    return TrainingCommand(words[0], words[1:], env, call.place, [readable(w) for w in next(heads, ())[:200]], unread)
+    ray_start = [readable(word) for word in next(heads, ())[:200]]
+    return TrainingCommand(words[0], words[1:], env, call.place, ray_start, unread, notes, nearby)
 
 
 def flag_value(words: list[str] | tuple[str, ...], flag: str) -> str | None:
@@ -82,12 +93,30 @@ def flag_value(words: list[str] | tuple[str, ...], flag: str) -> str | None:
     return None
 
 
-def _runtime_env(call: Call, at: int, readable: Callable[[str], str], unread: dict[str, str]) -> dict[str, str]:
+def _runtime_env_file(
+    words: tuple[str, ...], nearby: Nearby, unread: dict[str, str], notes: list[str]
+) -> dict[str, str]:
+    """Reads the variables of `ray job submit --runtime-env FILE`."""
+    if (written := flag_value(words, "--runtime-env")) is None:
+        return {}
+    path = nearby.readable(written)
+    try:
+        if file := nearby.find(path):
+            settings = nearby.read(file)
+            if others := sorted({key.partition(".")[0] for key in settings} - {"env_vars", "working_dir", "excludes"}):
+                notes.append(f"{file.name} also has {', '.join(others)}. The job's image must provide that instead.")
+            return below("env_vars.", settings)
+        if not path.endswith(_VERLS_RUNTIME_ENV):
+            raise ScriptError(f"{posixpath.basename(path)} is not here")
+        notes.append(f"{_VERLS_RUNTIME_ENV} is not here. If you have added variables to it, copy them into env.")
+    except ScriptError as error:
+        unread["--runtime-env"] = f"{error}; copy the variables that matter into env"
+    return {}
+
+
+def _runtime_env_json(call: Call, at: int, readable: Callable[[str], str], unread: dict[str, str]) -> dict[str, str]:
     """Reads the variables that `ray job submit` adds."""
-    before = call.words[:at]
-    if flag_value(before, "--runtime-env") is not None:
-        unread["--runtime-env"] = "the file's variables are not read; copy those that matter into env"
-    if (text := flag_value(before, "--runtime-env-json")) is None:
+    if (text := flag_value(call.words[:at], "--runtime-env-json")) is None:
         return {}
     try:
         variables = json.loads(text).get("env_vars", {})

@@ -5,10 +5,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from vime.importers.draft import Draft
+from vime.importers.names import shape_by_name
 from vime.importers.options import Options, derived, find_case, json_or_typed, typed, unsupported
 from vime.importers.shell.commands import MISSING_MODEL_FLAG
+from vime.spec.families import FAMILIES
 from vime.spec.families.overrides import CHANGEABLE
-from vime.spec.families.presets import PRESETS, find_preset, preset_name
+from vime.spec.families.presets import PRESETS, find_preset, preset_name, preset_within
 from vime.spec.models.architecture import Architecture
 
 _KEY, _OVERRIDES = "model.architecture", "model.config_overrides"
@@ -24,6 +27,15 @@ _SIZES = {
     "--moe-router-topk": "num_experts_per_tok",
     "--moe-ffn-hidden-size": "moe_intermediate_size",
 }
+# These mean the same in Megatron's flags and in config.json, for every family.
+_TELLING_SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "vocab_size",
+    "num_experts",
+    "num_experts_per_tok",
+)
 OTHER_FAMILY = unsupported(
     "the model is not of a family whose layers vime knows",
     "--spec --multi-latent-attention --*-lora-rank --qk-head-dim --qk-pos-emb-head-dim --v-head-dim --mscale* "
@@ -47,8 +59,9 @@ FROM_THE_CONFIG = derived(
 def import_architecture(options: Options, model_path: str) -> None:
     if MISSING_MODEL_FLAG in options:
         _by_file_name(options, model_path)
-    elif "--num-layers" in options and not any(find_case(name, [OTHER_FAMILY]) for name in options.values):
-        _by_flags(options, model_path)
+    elif "--num-layers" in options:
+        is_plain = not any(find_case(name, [OTHER_FAMILY]) for name in options.values)
+        (_by_flags if is_plain else _by_preset)(options, model_path)
 
 
 def _by_file_name(options: Options, model_path: str) -> None:
@@ -86,6 +99,49 @@ def _by_flags(options: Options, model_path: str) -> None:
         if not shape.differences(Architecture.from_config(PRESETS[name].config)):
             return options.draft.set(_KEY, None if name == preset_name(model_path) else name)
     return options.draft.set(_KEY, config)
+
+
+def _by_preset(options: Options, model_path: str) -> None:
+    """Finds the preset with these sizes. The flags do not describe these families' layers fully."""
+    sizes = {key: options.peek(flag) for flag, key in _SIZES.items() if flag in options and key in _TELLING_SIZES}
+    named = preset_within(model_path)
+    for name in [named] if named else PRESETS:
+        shape = Architecture.from_config(PRESETS[name].config)
+        is_match = len(sizes) > 3 and all(getattr(shape, key) == size for key, size in sizes.items())
+        if is_match and not FAMILIES[shape.model_type].is_in_upstream:
+            break
+    else:
+        return
+    options.draft.set(
+        _KEY, None if name == preset_name(model_path) else name, "" if named else "assumed from the sizes"
+    )
+    if "--moe-router-enable-expert-bias" in options and options.peek(rate := "--moe-router-bias-update-rate") != 0:
+        options.values.setdefault(rate, ["0.001"])  # so that the report shows the default
+        options.refuse(rate, "vime keeps the routers' bias fixed")
+    for flag in options.unread():
+        if find_case(flag, [OTHER_FAMILY, UNREAD_SHAPE]):
+            options.words(flag, _KEY)
+
+
+def use_trainer_of_family(draft: Draft) -> None:
+    """Moves a Megatron job to FSDP, if only that trains its model. Both compute the same update."""
+    shape = shape_by_name(draft)
+    is_megatron = "train.backend" not in draft.settings and draft.settings.get("runtime") != "upstream"
+    if not (shape and is_megatron) or "megatron" in FAMILIES[shape.model_type].trainers:
+        return
+    draft.set("train.backend", "fsdp", f"vime trains {shape.model_type} only with FSDP")
+    unused = [key for key in draft.settings if key.startswith("train.parallel.")]
+    unused += ["train.recompute"] * (draft.settings.get("train.recompute") == "selective")
+    for key in ("model.weights", "model.reference"):
+        if draft.settings.get(key) == f"{draft.settings['model.path']}_torch_dist":  # a conversion of that folder
+            unused.append(key)
+        elif key in draft.settings:
+            draft.comments[key] = "FSDP needs these weights in Hugging Face's format"
+    for key in unused:
+        draft.unset(key)
+    for name, entry in draft.entries.items():
+        if entry.fate == "mapped" and entry.detail not in draft.settings and entry.detail.startswith("train.parallel."):
+            draft.account(name, "dropped", "the trainer is FSDP")
 
 
 def _sparse_layers(options: Options) -> dict[str, Any]:

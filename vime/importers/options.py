@@ -25,6 +25,9 @@ class Case(NamedTuple):
     reason: str
     harmless: str = ""  # values at which an unsupported option asks for nothing that vime does not do
 
+    def allows(self, text: str) -> bool:
+        return typed(text.lower()) in map(typed, self.harmless.split())
+
 
 def derived(reason: str, names: str) -> Case:
     return Case(names, "derived", reason)
@@ -132,7 +135,7 @@ class Options:
                 self.draft.account(name, case.fate, case.reason)
                 has_value = known_flags().get(name, not name.startswith("-"))
                 self._refuse_extra(name, list(filter(is_placeholder, words[has_value:])))
-            elif len(words) == 1 and typed(words[0].lower()) in map(typed, case.harmless.split()):
+            elif len(words) == 1 and case.allows(words[0]):
                 self.draft.account(name, "derived", "vime always does what this value asks for")
             else:
                 self.refuse(name, case.reason)
@@ -154,7 +157,11 @@ def import_top_k(options: Options, name: str, key: str, default: int | None = No
     """Imports a top-k limit. Both frameworks write -1 for none. An evaluation's is written if it is not rollout's."""
     count = options.value(name, key, default)
     count = 0 if count == -1 else count
-    if count != options.draft.settings.get("rollout.top_k", 0):
+    if count == 1 and key == "eval.top_k":
+        options.draft.set("eval.temperature", 0, "greedy, as a top-k of 1 is")
+        options.draft.unset("eval.top_p")
+        options.words(name, "eval.temperature")
+    elif count != options.draft.settings.get("rollout.top_k", 0):
         options.draft.set(key, count, options.if_default(name))
 
 

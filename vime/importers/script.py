@@ -7,15 +7,19 @@ from pathlib import Path
 from vime.importers.draft import Draft, job_name
 from vime.importers.environment import import_variables
 from vime.importers.launch import ENTRY_POINT, TrainingCommand, find_launch, flag_value, has_launch
+from vime.importers.model_flags import use_trainer_of_family
+from vime.importers.names import refuse_by_names
 from vime.importers.shell.commands import Trace
 from vime.importers.shell.interpreter import follow
 from vime.importers.shell.source import read_script
 from vime.importers.shell.values import ScriptError
 from vime.importers.slime.job import import_slime
 from vime.importers.verl.job import import_verl
+from vime.spec.models.hardware import HARDWARE
 
 # In a word that ran as a command of its own, because a backslash is missing or a comment stands before it.
 _CUT_OFF = re.compile(r"--[a-z][\w-]*|\+*[a-z_]+(?:\.\w+)+(?==)", re.ASCII)
+_MODEL_OPTIONS = ("--hf-checkpoint", "actor_rollout_ref.model.path=")
 _MAX_NAMED = 12
 
 _PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".rst")
@@ -31,13 +35,9 @@ def import_script(
     env: Mapping[str, str] | None = None,
     arguments: Sequence[str] = (),
 ) -> Draft:
-    """Imports a script, or raises ScriptError. It reads only the script and the files that it sources."""
+    """Imports a script, or raises ScriptError. It reads only the script and the files that it names."""
     text = script_in(path, read_script(path))
-    trace = follow(path, text, arguments, env or {}, has_launch)
-    try:
-        launch = find_launch(trace)
-    except ScriptError as error:
-        raise ScriptError(f"{path}: {error}") from None
+    trace, launch = trace_launch(path, text, hardware, env or {}, arguments)
     is_compiled = "\n# Written by vime " in text
     draft = Draft(f"Imported from {path.name} by `vime import`.")
     draft.set("name", _name(path, launch, is_compiled))
@@ -47,11 +47,24 @@ def import_script(
     for place, why in launch.unread.items():
         draft.account(Path(place).name, "unsupported", why)
     (import_verl if launch.is_verl else import_slime)(draft, launch, hardware)
-    if re.search(r"(?i)[-_]vl[-_][^/]*$", draft.settings["model.path"]):
-        draft.account("a model with VL in its name", "unsupported", "vime trains on text alone")
+    refuse_by_names(draft, launch.is_verl)
+    use_trainer_of_family(draft)
     import_variables(draft, launch.env)
     _note_assumptions(draft, trace)
+    draft.notes += launch.notes
+    if trace.has_probed and hardware is None:
+        draft.notes.append("The script probes for NPUs, and was told that it has them.")
     return draft
+
+
+def trace_launch(
+    path: Path, text: str, hardware: str | None, env: Mapping[str, str], arguments: Sequence[str]
+) -> tuple[Trace, TrainingCommand]:
+    trace = follow(path, text, arguments, env, has_launch, HARDWARE[hardware or "a2"].is_ascend)
+    try:
+        return trace, find_launch(trace, path.resolve().parent)
+    except ScriptError as error:
+        raise ScriptError(f"{path}: {error}") from None
 
 
 def _name(path: Path, launch: TrainingCommand, is_compiled: bool) -> str:
@@ -64,11 +77,13 @@ def _name(path: Path, launch: TrainingCommand, is_compiled: bool) -> str:
 
 
 def _note_assumptions(draft: Draft, trace: Trace) -> None:
-    for call in trace.calls:
-        if match := _CUT_OFF.match(call.words[0]):
-            place = Path(call.place).name
-            draft.notes.append(f"{match[0]} at {place} is cut off from the command before it, so it never took effect.")
-    del draft.notes[_MAX_NAMED:]
+    strays = [(call, match[0]) for call in trace.calls if (match := _CUT_OFF.match(call.words[0]))]
+    for call, name in strays[:_MAX_NAMED]:
+        stray = f"{name} at {Path(call.place).name}"
+        if any(word.startswith(_MODEL_OPTIONS) for word in call.words):
+            draft.account(stray, "unsupported", "the command is cut off before its model; add the missing backslash")
+        else:
+            draft.notes.append(f"{stray} is cut off from the command before it, so it never took effect.")
     if names := [name for name in trace.assumed_unset if name != "@"]:
         listed = ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
         draft.notes.append(f"Taken as unset, so that the script's defaults hold: {listed}. --env gives a value.")

@@ -15,6 +15,7 @@ from tree_sitter import Node
 from vime.importers.shell.arithmetic import calculate
 from vime.importers.shell.expansion import Expander
 from vime.importers.shell.flow import Flow, Jump
+from vime.importers.shell.probes import answer
 from vime.importers.shell.programs import PROGRAMS, Operand, holds, printf
 from vime.importers.shell.source import ParsedScript, read_script
 from vime.importers.shell.values import NAME, USUAL_IFS, Status, Variable, from_shell, hole, hole_for, is_known
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     words: tuple[str, ...]
     env: dict[str, str]
     place: str
+    folder: str  # the working folder
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Trace:
     calls: list[Call] = field(default_factory=list)
     unread: dict[str, str] = field(default_factory=dict)  # by place: code that could have changed anything
     last_exit: str = ""
+    has_probed: bool = False  # whether it asked for the hardware, and was answered
 
 
 class Commands:
@@ -99,12 +102,24 @@ class Commands:
             self.scope.budget.spend(1, len(printed) * 4)
             self.flow.output.append(printed)
             return True
-        self.trace.calls.append(Call(tuple(words), self.scope.exported(), self.place()))
+        if (status := self._probe([*words, stdin or ""])) is not None:
+            return status
+        self.trace.calls.append(Call(tuple(words), self.scope.exported(), self.place(), self.scope.value("PWD")))
         # Only its name, since its arguments may hold a credential.
         self.flow.output.append(hole(f"the output of {posixpath.basename(name)}"))
         if script := _script_among(words):
             self.flow.apart(partial(self._child, script[0], script[1:]))
         return None
+
+    def _probe(self, words: list[str]) -> Status:
+        if found := answer(words, self.scope.has_npus):
+            self.trace.has_probed |= not re.search("nvidia|rocm", " ".join(words))
+            self.flow.output.append(found.output if words[0] != "test" else "")
+        return found.status if found else None
+
+    def test(self, operands: list[Operand]) -> Status:
+        status = self._probe(["test", *(operand.text for operand in operands)])
+        return holds(operands, self.expand.matches) if status is None else status
 
     def _assign(self, assignment: Assignment) -> None:
         name, old = assignment.name, self.scope.variables.get(assignment.name, Variable(()))
@@ -289,7 +304,7 @@ class Commands:
 
     def _test(self, arguments: list[str]) -> Status:
         self.scope.budget.spend(len(arguments) ** 2 // 8)
-        return holds([Operand(word) for word in arguments], self.expand.matches)
+        return self.test([Operand(word) for word in arguments])
 
     def _eval(self, arguments: list[str]) -> Status:
         if arguments not in ([hole(f"the output of {name}")] for name in ("conda", "mamba", "micromamba")):

@@ -11,7 +11,7 @@ from vime.importers.shell.arithmetic import calculate
 from vime.importers.shell.commands import SCRIPT_FOLDER, Commands, Trace
 from vime.importers.shell.expansion import Expander
 from vime.importers.shell.flow import Flow
-from vime.importers.shell.programs import Operand, holds, negate
+from vime.importers.shell.programs import Operand, negate
 from vime.importers.shell.source import ParsedScript
 from vime.importers.shell.values import (
     USUAL_IFS,
@@ -42,16 +42,19 @@ def follow(
     arguments: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     is_enough: Callable[[Trace], bool] = lambda trace: True,
+    has_npus: bool | None = None,
 ) -> Trace:
     """Traces what a script would run. If it exits early for a missing variable, it is run again with that set."""
     own_path = Variable((f"{SCRIPT_FOLDER}/{to_shell(path.resolve().name)}",))
-    variables = {name: Variable((to_shell(value),)) for name, value in (env or {}).items()}
+    given = {name: to_shell(value) for name, value in (env or {}).items()}
+    variables = {name: Variable((value,)) for name, value in given.items()}
     variables |= {"@": Variable(tuple(map(to_shell, arguments))), "IFS": Variable((USUAL_IFS,))}
     variables |= {"0": own_path, "BASH_SOURCE": own_path}
     source, budget = ParsedScript.parse(str(path), text), Budget()
     while True:
         scope = Scope(dict(variables), budget)
-        scope.history.update(((name, to_shell(value)), None) for name, value in (env or {}).items())
+        scope.given, scope.has_npus = given, has_npus
+        scope.history.update(dict.fromkeys(given.items()))
         trace = _Interpreter(scope, path.resolve().parent, source).follow()
         wanted = next(reversed(trace.assumed_unset), "@")
         if is_enough(trace) or not trace.last_exit or wanted in variables:
@@ -133,7 +136,7 @@ class _Interpreter:
             is_pattern = bool(operands) and operands[-1].text in ("=", "==", "!=")
             text = word.operator or (self.expand.pattern if is_pattern else self.expand.text)(word.parts)
             operands.append(Operand(text, text))
-        return holds(operands, self.expand.matches)
+        return self.commands.test(operands)
 
     def _block(self, nodes: Sequence[Node]) -> Status:
         status: Status = True

@@ -12,6 +12,8 @@ from vime.spec import InputError
 # A hole carries its own description, in characters that no byte has and that no pattern of a script matches.
 _SHIFT, _OPEN, _CLOSE = 0xE000, "\ue100", "\ue101"
 _HOLE = re.compile(f"{_OPEN}([\ue000-\ue0ff]*){_CLOSE}")
+# Any hole but another variable's, whose description is `$` and a name.
+_OUTPUT_HOLE = re.compile(f"{_OPEN}(?!\ue024[^\ue028])")
 
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")  # within 64 bits, and not octal
@@ -106,6 +108,8 @@ class Scope:
     def __init__(self, variables: Variables, budget: Budget) -> None:
         self.variables, self.budget = variables, budget
         self.exports_all = False
+        self.given: dict[str, str] = {}  # by --env
+        self.has_npus: bool | None = None
         self.assumed_unset: dict[str, None] = {}  # read before any assignment, and taken not to be inherited
         self.history: dict[tuple[str, str], None] = {}  # every assignment, for finding credentials
 
@@ -120,9 +124,19 @@ class Scope:
         if name == "#":
             arguments = self.variables["@"]
             return Variable((hole("$#") if arguments.is_opaque else str(len(arguments.items)),))
+        if name in self.given and name in self.variables:
+            return self._settled(name, self.variables[name])
         if name in self.variables or not _ALWAYS_SET.fullmatch(name):
             return self.variables.get("@" if name == "*" else name)
         return Variable((hole_for(name),))
+
+    def _settled(self, name: str, variable: Variable) -> Variable:
+        """Puts the given value in place of one that the script finds at run time, unless it only extends the given."""
+        given, text = self.given.get(name), "".join(variable.items)
+        if given is None or len(variable.items) != 1 or (given and given in text):
+            return variable
+        is_found = hole_for(name) in text or _OUTPUT_HOLE.search(text)
+        return Variable((given,), variable.is_exported) if is_found else variable
 
     def value(self, name: str) -> str:
         variable = self.find(name)
@@ -147,4 +161,5 @@ class Scope:
 
     def exported(self) -> dict[str, str]:
         self.budget.spend(len(self.variables) // 8)
-        return {name: v.items[0] for name, v in self.variables.items() if v.is_exported and len(v.items) == 1}
+        exported = ((name, v) for name, v in self.variables.items() if v.is_exported and len(v.items) == 1)
+        return {name: self._settled(name, variable).items[0] for name, variable in exported}

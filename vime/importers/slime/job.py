@@ -18,6 +18,7 @@ from vime.importers.options import (
 )
 from vime.importers.slime.algorithm import import_algorithm
 from vime.importers.slime.cases import CASES
+from vime.importers.slime.evaluation import import_eval
 from vime.spec.backends.engine_args import DERIVED_ENGINE_ARGS, argument_name
 from vime.spec.backends.upstream import (
     MEMORY_MARGIN,
@@ -28,6 +29,7 @@ from vime.spec.backends.upstream import (
     flag_words,
     known_flags,
 )
+from vime.spec.families.presets import preset_name
 from vime.spec.loading.placeholders import placeholder
 from vime.spec.models.defaults import MAX_PROMPT_TOKENS
 
@@ -69,8 +71,9 @@ def import_slime(draft: Draft, launch: TrainingCommand, hardware: str | None) ->
     for flag, key, default in _COPIED:
         options.copy(flag, key, default)
     draft.set("train.overlap", launch.entry.endswith("_async.py"))
-    for part in (_model, _output, _data, _reward, _generation, _batches, _lengths, _engine, _trainer, _eval):
+    for part in (_model, _output, _data, _reward, _generation, _batches, _lengths, _engine, _trainer):
         part(options)
+    import_eval(options, launch.nearby)
     import_algorithm(options)
     _tensorboard(options, launch)
     _wandb(options)
@@ -107,6 +110,11 @@ def _model(options: Options) -> None:
     draft.set("model.path", path)
     import_architecture(options, path)
     import_slime_overrides(options)
+    if draft.settings.get("runtime") != "upstream":
+        for flag in ("--trust-remote-code", "--sglang-trust-remote-code", "--vllm-trust-remote-code"):
+            draft.set("model.trust_remote_code", options.switch(flag, "model.trust_remote_code"))
+        if preset_name(path).startswith("moonlight"):
+            draft.set("model.trust_remote_code", True, "its tokenizer needs it, and train.py always allows it")
     load, reference = _path(options, "--load", "model.weights"), _path(options, "--ref-load", "model.weights")
     if load and load == _path(options, "--save", "output_root"):
         load = None
@@ -156,16 +164,25 @@ def _reward(options: Options) -> None:
     if function := options.text("--custom-rm-path", "reward.function"):
         draft.set("reward.function", function)
         options.drop("--custom-rm-path takes its place", "--rm-type --rm-url")
+        _reward_key(options)
     elif kind == "remote_rm":
         draft.set("reward.url", options.text("--rm-url", "reward.url") or placeholder("the service's URL"))
+        _reward_key(options)
     elif kind in REWARDS:
         draft.set("reward", kind)
         if kind == "dapo" and options.peek("--reward-key") in ("score", "acc"):
             options.words("--reward-key", "reward")
+            options.drop("an evaluation reports the share of right answers", "--eval-reward-key")
     else:
         draft.set("reward", placeholder("a scorer's name, or {function: my.module.score}"))
         if kind:
             options.refuse("--rm-type", "vime has no such scorer")
+
+
+def _reward_key(options: Options) -> None:
+    """vime takes a map's `reward`, or else its `score`. Upstream's train.py takes the flag itself."""
+    if options.draft.settings.get("runtime") != "upstream" and options.peek("--reward-key") in ("reward", "score"):
+        options.words("--reward-key", "reward")
 
 
 def _generation(options: Options) -> None:
@@ -175,6 +192,8 @@ def _generation(options: Options) -> None:
     if draft.settings.get("runtime") == "upstream":  # which takes the flags themselves
         return
     import_top_k(options, "--rollout-top-k", "rollout.top_k")
+    if options.framework == "slime" and options.peek("--rollout-top-p", 1) != 1:
+        options.refuse("--rollout-top-p", "slime trains on probabilities within the nucleus, and vime on the whole")
     draft.set("rollout.stop", options.words("--rollout-stop", "rollout.stop"))
     if generate == MULTI_AGENT:
         draft.notes.append("multi_agent is vime's version of upstream's example. It normalises rewards by prompt.")
@@ -196,6 +215,8 @@ def _batches(options: Options) -> None:
         options.drop("--num-rollout takes its place", "--num-epoch")
     else:
         options.copy("--num-epoch", "train.epochs")
+    if options.peek("--lr-decay-style") == "constant":
+        options.drop("the learning rate is constant", "--min-lr --lr-decay-iters")
     if warmup := options.value("--lr-warmup-iters", "train.optimizer.warmup_steps"):
         steps = computed("the warm-up in steps", lambda n, a, b: -(-n * a // b), warmup, size, samples)
         draft.set("train.optimizer.warmup_steps", steps, f"{warmup} updates" if steps != warmup else "")
@@ -228,7 +249,18 @@ def _engine(options: Options) -> None:
         for name in ("vllm-enable-expert-parallel", "sglang-enable-ep-moe")
     ]
     draft.set("rollout.expert_parallel", any(switches) or sizes != [1, 1])
+    if draft.settings.get("runtime") != "upstream":
+        _engine_data_parallel(options)
     _engine_args(options)
+
+
+def _engine_data_parallel(options: Options) -> None:
+    """Without its switch for attention, SGLang's data parallelism only makes more engines."""
+    key = "rollout.data_parallel"
+    options.copy("--vllm-data-parallel-size", key)
+    if "--num-experts" in options and options.switch("--sglang-enable-dp-attention", key):
+        for flag in ("--sglang-dp-size", "--sglang-data-parallel-size"):
+            options.copy(flag, key)
 
 
 def _engine_args(options: Options) -> None:
@@ -264,36 +296,6 @@ def _trainer(options: Options) -> None:
     options.copy("--max-tokens-per-gpu", "train.max_tokens_per_device")
     if "--attention-dropout" not in options or "--hidden-dropout" not in options:
         draft.notes.append("The script leaves Megatron's dropout of 0.1 on. vime trains without dropout.")
-
-
-def _eval(options: Options) -> None:
-    draft = options.draft
-    if "--eval-interval" not in options or not options.values.get("--eval-prompt-data"):
-        if "--eval-config" in options:
-            options.refuse("--eval-config", "this file is not read; write its sets under eval.data")
-        options.drop("nothing is evaluated without both an interval and --eval-prompt-data", "--*eval-*")
-        return
-    words = options.words("--eval-prompt-data", "eval.data")
-    words = ["aime", *words] if len(words) == 1 else words  # as train.py names a lone path
-    if len(words) % 2:
-        options.refuse("--eval-prompt-data", "these are not pairs of a name and a path")
-    own = {
-        key: options.text(f"--eval-{flag}-key", "eval.data")
-        for flag, key in (("input", "prompt_key"), ("label", "label_key"))
-    }
-    keys = {key: value for key, value in own.items() if value}
-    draft.set(
-        "eval.data",
-        {name: {"path": path, **keys} if keys else path for name, path in zip(words[::2], words[1::2], strict=False)},
-    )
-    options.copy("--eval-interval", "eval.every")
-    options.copy("--n-samples-per-eval-prompt", "eval.samples_per_prompt", 1)
-    options.copy("--eval-temperature", "eval.temperature")
-    options.copy("--eval-top-p", "eval.top_p")
-    if draft.settings.get("runtime") != "upstream":
-        import_top_k(options, "--eval-top-k", "eval.top_k")
-    options.copy("--eval-max-response-len", "eval.max_response_tokens")
-    draft.set("eval.at_start", not options.switch("--skip-eval-before-train", "eval.at_start"))
 
 
 def _tensorboard(options: Options, launch: TrainingCommand) -> None:

@@ -23,6 +23,8 @@ _ADVANTAGES = {
 _LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo", "sapo": "sapo"}
 _LOSS_AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sample", "seq-mean-token-sum-norm": "constant"}
 _KL_TYPES = {"low_var_kl": "low_var_kl", "k3": "low_var_kl", "kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2"}
+# With `+`, an estimate has the gradient of k2.
+_KL_TYPES |= dict.fromkeys(("low_var_kl+", "k3+", "kl+", "k1+"), "k2")
 _LEVELS = {"token": "token", "sequence": "sequence"}
 _AVERAGE = "algorithm.loss_average"
 _ROLLOUT_CORRECTION = "algorithm.rollout_correction"
@@ -31,7 +33,20 @@ _WEIGHT_SETTINGS = f"{_ROLLOUT_CORRECTION}.rollout_is* algorithm.rollout_is* {AC
 
 def import_algorithm(options: Overrides) -> None:
     """Imports `algorithm`. The reward, the batches, `train.overlap` and the optimizer must be in the draft already."""
-    for part in (_advantage, _kl_term, _policy_loss, _correction, import_length_penalty, import_dynamic_sampling):
+    if options.early_key:
+        options.draft.notes.append(
+            f"{options.early_key} marks verl 0.3 or earlier, so the spec has those defaults: one clip, no dual "
+            "clipping, and an entropy bonus. A fork may have changed more."
+        )
+    for part in (
+        _advantage,
+        _kl_term,
+        _kl_in_reward,
+        _policy_loss,
+        _correction,
+        import_length_penalty,
+        import_dynamic_sampling,
+    ):
         part(options)
     if (draft := options.draft).settings.get("reward") == "dapo":
         match_signed_rewards(draft)
@@ -52,16 +67,31 @@ def _advantage(options: Overrides) -> None:
 
 
 def _kl_term(options: Overrides) -> None:
-    options.copy(f"{ACTOR}.entropy_coeff", "algorithm.entropy_coef", 0)
+    options.copy(f"{ACTOR}.entropy_coeff", "algorithm.entropy_coef", 0.001 if options.early_key else 0)
     is_on = options.value(f"{ACTOR}.use_kl_loss", "algorithm.kl_loss_coef", False)
     if is_on is True and options.copy(f"{ACTOR}.kl_loss_coef", "algorithm.kl_loss_coef", 0.001) != 0:
         options.choose(f"{ACTOR}.kl_loss_type", "algorithm.kl_type", _KL_TYPES, "low_var_kl")
-        for backend in ("fsdp_config", "megatron"):
+        if (path := "actor_rollout_ref.ref.model.path") in options:
+            options.draft.set("model.reference", options.paths(path, "model.reference")[0])
+        for backend in ("fsdp_config", "veomni", "megatron"):
             options.copy(f"actor_rollout_ref.ref.{backend}.param_offload", "train.offload.reference")
         return
     if not isinstance(is_on, bool):
         options.draft.set("algorithm.kl_loss_coef", placeholder("the KL term's weight, or 0"))
     options.drop("there is no KL term", "*.actor.kl_loss_* actor_rollout_ref.ref.*")
+
+
+def _kl_in_reward(options: Overrides) -> None:
+    """Before verl 0.4 there was no switch: without use_kl_loss, the KL was subtracted from the reward."""
+    name = "algorithm.kl_ctrl.kl_coef"
+    has_switch = "algorithm.use_kl_in_reward" in options or options.peek(f"{ACTOR}.use_kl_loss") is True
+    if has_switch or options.peek(name) == 0:
+        return
+    if options.early_key:
+        options.values.setdefault(name, ["0.001"])  # so that the report shows the default
+        options.refuse(name, "early verl subtracts this KL penalty from the reward; algorithm.kl_loss_coef is nearest")
+    elif name in options:
+        options.draft.notes.append(f"Before verl 0.4, {name} put a KL penalty in the reward. There is none here.")
 
 
 def _policy_loss(options: Overrides) -> None:
@@ -72,7 +102,7 @@ def _policy_loss(options: Overrides) -> None:
     options.drop("only SAPO reads it", "*.tau_pos *.tau_neg")
     _clip_range(options)
     if loss == "ppo":
-        import_dual_clip(options, f"{ACTOR}.clip_ratio_c", 3)
+        import_dual_clip(options, f"{ACTOR}.clip_ratio_c", None if options.early_key else 3)
     else:
         options.drop("only verl's vanilla loss reads it", f"{ACTOR}.clip_ratio_c")
     if _loss_average(options) not in ("sample", None) and loss == "gspo":
@@ -83,10 +113,19 @@ def _policy_loss(options: Overrides) -> None:
 
 def _clip_range(options: Overrides) -> None:
     both, sides = f"{ACTOR}.clip_ratio", (f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio_high")
-    # verl's config sets both sides, so clip_ratio counts only for a side that is set to null.
+    # Since 0.4, verl's config sets both sides, so clip_ratio counts only for a side that is set to null.
     options.drop("clip_ratio_low and clip_ratio_high take its place, in verl too", both)
-    low, high = (options.value(both, "algorithm", 0.2) if side in options.nulls else 0.2 for side in sides)
+    follows = [side in options.nulls or (options.early_key and side not in options) for side in sides]
+    low, high = (options.value(both, "algorithm", 0.2) if each else 0.2 for each in follows)
+    if options.peek(both, 0.2) != 0.2 and not any(follows) and not any(side in options for side in sides):
+        options.draft.notes.append(
+            f"clip_ratio={options.peek(both)} was not applied, since verl 0.4 and later ignore it. If the script is "
+            "for an earlier verl, set algorithm.clip_low and algorithm.clip_high to it."
+        )
     import_clip_range(options, *sides, low, high)
+    for key, is_following in zip(("algorithm.clip_low", "algorithm.clip_high"), follows, strict=True):
+        if is_following and both in options:
+            options.draft.comments[key] = "from clip_ratio"
 
 
 def _loss_average(options: Overrides) -> str | None:
@@ -99,7 +138,7 @@ def _loss_average(options: Overrides) -> str | None:
             "Without loss_scale_factor, verl divides the loss by the length that responses are padded to, which can "
             "be below the limit. vime divides by rollout.max_response_tokens."
         )
-    elif options.value(factor, _AVERAGE) != options.peek("data.max_response_length", 512):
+    elif options.value(factor, _AVERAGE) != draft.settings["rollout.max_response_tokens"]:
         options.refuse(factor, "vime's constant is rollout.max_response_tokens")
     return average
 
@@ -119,8 +158,14 @@ def _sapo(options: Overrides) -> None:
         draft.notes.append(f"verl averages SAPO's KL and entropy terms by {mode}. vime averages them over samples.")
 
 
+def _bypasses_by_default(options: Overrides) -> bool:
+    return options.loop in ("one_step_off", "fully_async")
+
+
 def _correction(options: Overrides) -> None:
-    if options.is_on(f"{_ROLLOUT_CORRECTION}.bypass_mode", CORRECTION, default=options.is_async):
+    if _bypasses_by_default(options):
+        options.drop("bypass_mode has taken its place", f"{ACTOR}.use_rollout_log_probs")
+    if options.is_on(f"{_ROLLOUT_CORRECTION}.bypass_mode", CORRECTION, default=_bypasses_by_default(options)):
         _bypass_mode(options)
         return
     options.drop("it needs bypass_mode", f"{_ROLLOUT_CORRECTION}.loss_type")
@@ -142,7 +187,7 @@ def _bypass_mode(options: Overrides) -> None:
     options.draft.set(CORRECTION, True, "the nearest to bypass_mode")
     if options.peek(f"{_ROLLOUT_CORRECTION}.loss_type", "ppo_clip") == "ppo_clip":
         options.drop("bypass_mode applies no weights to the clipped loss", _WEIGHT_SETTINGS)
-    if options.is_async:
+    if _bypasses_by_default(options):
         options.draft.notes.append(
             "verl's bypass_mode, the default of this loop, clips the ratio to the engine's probabilities. vime clips "
             "the ratio to the trainer's, and corrects for the older weights by truncated importance sampling."

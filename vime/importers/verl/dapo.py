@@ -19,16 +19,16 @@ _MANAGERS = ("reward_model.reward_manager", "reward.reward_manager.name")
 
 def import_dynamic_sampling(options: Overrides) -> None:
     """Imports `algorithm.filter_groups`. The length penalty must be in the draft already."""
-    draft = options.draft
+    draft, is_recipe = options.draft, options.loop in ("dapo", "dapo_queue")
     if not options.is_on(f"{_FILTER}.enable", DYNAMIC_SAMPLING):
         options.drop("groups are not filtered", f"{_FILTER}.*")
-    elif options.is_async or (options.peek("trainer.use_v1") is False and options.loop == "ppo"):
+    elif not is_recipe and not options.has_v1_loop:
         options.drop("this loop of verl's does not read it", f"{_FILTER}.*")
         draft.notes.append(f"This loop of verl's ignores {_FILTER}, so there is no dynamic sampling here either.")
     else:
         draft.set(DYNAMIC_SAMPLING, True)
         _metric(options)
-        (_rounds_of_the_recipe if options.loop == "dapo" else _rounds_of_main_ppo)(options)
+        (_rounds_of_the_recipe if is_recipe else _rounds_of_main_ppo)(options)
         return
     if _GENERATED in options.unread() and options.peek(_GENERATED) == draft.settings["rollout.prompts_per_step"]:
         options.drop("it equals data.train_batch_size", _GENERATED)
@@ -41,6 +41,10 @@ def _metric(options: Overrides) -> None:
         options.refuse(name, "it includes the length penalty, and vime filters by the reward before that")
     elif metric not in (*_METRICS_BEFORE_PENALTY, *_METRICS_AFTER_PENALTY):
         options.refuse(name, f"vime filters by the reward, or by {DYNAMIC_SAMPLING}.function")
+    elif metric == "acc" and options.draft.has("reward.function"):
+        options.draft.notes.append(
+            f"Groups are filtered by the function's score. If its acc differs, write {DYNAMIC_SAMPLING}.function."
+        )
 
 
 def _rounds_of_the_recipe(options: Overrides) -> None:
@@ -71,10 +75,10 @@ def _rounds_of_main_ppo(options: Overrides) -> None:
 
 def import_length_penalty(options: Overrides) -> None:
     draft = options.draft
-    buffer = next((name for name in _BUFFERS if f"{name}.enable" in options), None)
+    buffer = next((name for name in _BUFFERS if options.peek(f"{name}.enable", False) is not False), None)
     if buffer is None or not options.is_on(f"{buffer}.enable", OVERLONG):
         return
-    default = "dapo" if options.config.startswith("dapo") else "naive"
+    default = "dapo" if any(name.startswith("dapo") for name in options.configs) else "naive"
     if next((options.peek(name) for name in _MANAGERS if name in options), default) == "naive":
         options.drop("only the reward manager dapo reads it", f"{buffer}.*")
         draft.notes.append("verl's length penalty needs the reward manager dapo, so there is none here either.")
@@ -85,7 +89,8 @@ def import_length_penalty(options: Overrides) -> None:
 def _buffer(options: Overrides, buffer: str) -> None:
     draft, limit = options.draft, options.draft.settings["rollout.max_response_tokens"]
     tokens, penalty = options.require(f"{buffer}.len", OVERLONG), options.value(f"{buffer}.penalty_factor", OVERLONG, 0)
-    end = options.value(_BUFFERS[buffer], OVERLONG, limit) if _BUFFERS[buffer].endswith("_len") else limit
+    name = _BUFFERS[buffer]
+    end = options.peek(name, 512) if name.startswith("data.") else options.value(name, OVERLONG, limit)
     comment = ""
     if end != limit:  # the same start and slope, in a buffer that ends at the limit
         comment = f"the script's buffer of {tokens} ends at {end}"

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from vime.importers.options import import_top_k
-from vime.importers.verl.overrides import ROLLOUT, Overrides
-from vime.importers.verl.reward import import_reward, reward_by_name
+from vime.importers.verl.overrides import ACTOR, ROLLOUT, Overrides
+from vime.importers.verl.reward import import_reward, reward_of_eval_set
 
 
 def import_data(options: Overrides) -> None:
-    draft, paths = options.draft, options.paths("data.train_files", "data.path")
+    draft, paths = options.draft, options.files("data.train_files", "data.path")
     draft.set("data.path", paths if len(paths) > 1 else paths[0])
     draft.set("data.label_key", "reward_model.ground_truth", "where verl's files keep the answer")
     import_reward(options, paths)
@@ -22,6 +22,8 @@ def import_data(options: Overrides) -> None:
     is_filtered = options.value("data.filter_overlong_prompts", "data.max_prompt_tokens") is True
     if options.value("data.truncation", "data.max_prompt_tokens", "error") != "error" and not is_filtered:
         draft.notes.append("verl cuts prompts that are too long. vime drops them, and says how many.")
+    if options.draft.settings.get("train.samples_per_update") is None:
+        options.drop("with one update a step, the order of its samples does not matter", f"{ACTOR}.shuffle")
     seeds = [name for name in options.unread() if name.endswith(".seed")]
     if seeds:
         options.drop(f"vime has one seed, and takes {seeds[0]}", " ".join(seeds))
@@ -38,20 +40,17 @@ def import_eval(options: Overrides) -> None:
         draft.set("train.steps", 0, "trainer.val_only")
     if every in (-1, 0) and not only_evaluates:
         options.drop(
-            "trainer.test_freq is off, so nothing is evaluated",
+            "trainer.test_freq is off, so training is not evaluated",
             "data.val_files *.val_kwargs.* trainer.val_before_train",
         )
         return
     sets: dict[str, Any] = {}
-    for path in options.paths("data.val_files", "eval.data"):
+    for path in options.files("data.val_files", "eval.data"):
         folder, stem = posixpath.split(posixpath.splitext(path)[0])
         name = posixpath.basename(folder) if stem in ("test", "val", "train") else stem
         name = name if re.fullmatch(r"\w[\w.-]*", name, re.ASCII) else "val"
-        reward = reward_by_name(path)
-        has_own = reward and "reward" in draft.settings and reward != draft.settings["reward"]
-        sets[f"{name}-{len(sets) + 1}" if name in sets else name] = (
-            {"path": path, "reward": reward} if has_own else path
-        )
+        reward = reward_of_eval_set(options, path)
+        sets[f"{name}-{len(sets) + 1}" if name in sets else name] = {"path": path, "reward": reward} if reward else path
     draft.set("eval.data", sets)
     draft.set("eval.every", None if only_evaluates else every)
     options.copy("trainer.val_before_train", "eval.at_start", True)

@@ -1,5 +1,6 @@
 """Imports a verl command as a whole, with its model, engines, output and tracking."""
 
+import operator
 import posixpath
 from typing import Any
 
@@ -7,7 +8,8 @@ from vime.importers.draft import Draft, job_name
 from vime.importers.environment import add_secret, describe_cluster
 from vime.importers.launch import TrainingCommand
 from vime.importers.model_flags import import_verl_overrides
-from vime.importers.options import import_top_k, typed
+from vime.importers.names import shape_by_name
+from vime.importers.options import computed, import_top_k, is_number, typed
 from vime.importers.verl.algorithm import import_algorithm
 from vime.importers.verl.cases import CASES
 from vime.importers.verl.data import import_data, import_eval
@@ -23,15 +25,18 @@ _COPIED: list[tuple[str, str, Any]] = [
     ("data.shuffle", "data.shuffle", True),
     ("data.max_prompt_length", "data.max_prompt_tokens", 512),
     ("data.max_response_length", "rollout.max_response_tokens", 512),
-    (f"{ROLLOUT}.temperature", "rollout.temperature", 1),
-    (f"{ROLLOUT}.top_p", "rollout.top_p", 1),
-    (f"{ROLLOUT}.tensor_model_parallel_size", "rollout.devices_per_engine", 2),
-    (f"{ROLLOUT}.gpu_memory_utilization", "rollout.memory_fraction", 0.5),
-    (f"{ROLLOUT}.max_model_len", "rollout.max_context_tokens", None),
-    (f"{ROLLOUT}.enforce_eager", "rollout.eager", None),
     (f"{ACTOR}.optim.lr", "train.optimizer.lr", 1e-6),
     (f"{ACTOR}.optim.weight_decay", "train.optimizer.weight_decay", 0.01),
+    (f"{ROLLOUT}.temperature", "rollout.temperature", 1),
+    (f"{ROLLOUT}.top_p", "rollout.top_p", 1),
+    (f"{ROLLOUT}.gpu_memory_utilization", "rollout.memory_fraction", 0.5),
+    (f"{ROLLOUT}.enforce_eager", "rollout.eager", None),
+    # Each of these replaces a value from above.
+    (f"{ROLLOUT}.response_length", "rollout.max_response_tokens", None),
+    (f"{ROLLOUT}.max_model_len", "rollout.max_context_tokens", None),
+    (f"{ROLLOUT}.engine_kwargs.vllm.max_model_len", "rollout.max_context_tokens", None),
 ]
+_PROMPTS, _BIAS_RATE = "data.max_prompt_tokens", "moe_router_bias_update_rate"
 _ENGINE_ARGUMENTS = ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching")
 
 
@@ -40,27 +45,61 @@ def import_verl(draft: Draft, launch: TrainingCommand, hardware: str | None) -> 
     for name, key, default in _COPIED:
         options.copy(name, key, default)
     devices, per_node = import_loop(options, launch)
-    parts = (import_trainer, _model, import_data, _engine, import_tools, import_algorithm, import_eval)
+    parts = (
+        _model,
+        import_trainer,
+        _router_bias,
+        import_data,
+        _engine_layout,
+        _engine,
+        import_tools,
+        import_algorithm,
+        import_eval,
+    )
     for part in (*parts, _output, _tracking):
         part(options)
     describe_cluster(draft, launch, devices, per_node, hardware)
+    for name in options.env:
+        options.words(f"ray_kwargs.ray_init.runtime_env.env_vars.{name}", "env")
+    launch.env.update(options.env)
     options.settle(CASES)
 
 
 def _model(options: Overrides) -> None:
     options.draft.set("model.path", options.paths(f"{MODEL}.path", "model.path")[0].rstrip("/"))
+    for name in (f"{MODEL}.trust_remote_code", "data.trust_remote_code"):
+        options.copy(name, "model.trust_remote_code")
     trainer, engines = f"{MODEL}.override_config.", f"{ROLLOUT}.engine_kwargs.vllm.hf_overrides."
     import_verl_overrides(options, f"{trainer}model_config.", trainer, engines)
     if options.words(name := f"{MODEL}.custom_chat_template", "model.chat_template"):  # the text, and not a path
         options.draft.set("model.chat_template", placeholder(f"the path of a file with the text of {name}"))
 
 
+def _router_bias(options: Overrides) -> None:
+    shape, rate = shape_by_name(options.draft), f"{ACTOR}.megatron.override_transformer_config.{_BIAS_RATE}"
+    is_megatron = "train.backend" not in options.draft.settings
+    if is_megatron and shape and shape.model_type == "deepseek_v3" and rate not in options:
+        options.draft.notes.append(f"Unless {_BIAS_RATE} is 0, Megatron moves the routers' bias. vime keeps it fixed.")
+
+
+def _engine_layout(options: Overrides) -> None:
+    draft, key = options.draft, "rollout.devices_per_engine"
+    tensor = options.value(name := f"{ROLLOUT}.tensor_model_parallel_size", key, 2)
+    data = options.copy(f"{ROLLOUT}.data_parallel_size", "rollout.data_parallel", 1)
+    devices = tensor if data == 1 else computed("an engine's devices", operator.mul, tensor, data)
+    draft.set(key, devices, options.if_default(name) if data == 1 else f"tensor x data: {tensor} x {data}")
+    key = "rollout.expert_parallel"
+    is_asked = options.value(f"{ROLLOUT}.engine_kwargs.vllm.enable_expert_parallel", key) is True
+    draft.set(key, options.value(f"{ROLLOUT}.expert_parallel_size", key, 1) != 1 or is_asked)
+
+
 def _engine(options: Overrides) -> None:
     draft, key, prefix = options.draft, "rollout.engine_args", f"{ROLLOUT}.engine_kwargs.vllm."
     import_top_k(options, f"{ROLLOUT}.top_k", "rollout.top_k")
-    draft.set(
-        "rollout.expert_parallel", options.value(f"{ROLLOUT}.expert_parallel_size", "rollout.expert_parallel", 1) != 1
-    )
+    options.drop("it is for images", f"{prefix}*mm_*")
+    padded, longest = options.value(name := f"{ROLLOUT}.prompt_length", _PROMPTS), draft.settings.get(_PROMPTS)
+    if is_number(padded) and is_number(longest) and padded < longest:
+        options.refuse(name, "it is below data.max_prompt_length, and vime cuts no prompt")
     arguments = {
         name: options.value(f"{ROLLOUT}.{name}", key) for name in _ENGINE_ARGUMENTS if f"{ROLLOUT}.{name}" in options
     }

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from typing import Any
 
 from vime.importers.algorithm import OVERLONG, has_unnormalized_advantage
 from vime.importers.draft import Draft
@@ -21,7 +22,7 @@ _CUSTOM = ("reward.custom_reward_function", "custom_reward_function")
 
 
 def import_reward(options: Overrides, paths: list[str]) -> None:
-    draft, rewards = options.draft, {reward_by_name(path) for path in paths}
+    draft, rewards = options.draft, {_reward_by_name(path) for path in paths}
     column = options.text("data.reward_fn_key", "reward.by") or "data_source"
     for section in _CUSTOM:
         if (path := options.text(f"{section}.path", "reward.function")) not in (None, "", "null"):
@@ -44,7 +45,7 @@ def _import_function(options: Overrides, section: str, path: str) -> None:
         module = path.removeprefix("pkg://").replace("/", ".")
     else:
         module = file.removesuffix(".py")
-        draft.set("python_path", [folder.removeprefix("file://") or "."])
+        draft.set("python_path", [options.nearby.absolute(folder.removeprefix("file://") or ".")])
         if "." in module or has_placeholder(module):
             module = placeholder(f"the module {file}, under a name without a dot")
     draft.set("reward.function", f"{module}.{name}")
@@ -53,7 +54,18 @@ def _import_function(options: Overrides, section: str, path: str) -> None:
             options.refuse(unread, "vime passes no further arguments; make it the parameter's default")
 
 
-def reward_by_name(path: str) -> str | None:
+def reward_of_eval_set(options: Overrides, path: str) -> str | dict[str, Any] | None:
+    """Returns an evaluation set's own reward, where the job's would not score it as verl does."""
+    jobs = options.draft.settings.get("reward")
+    if options.draft.has("reward.function"):
+        return None
+    if _VERLS_OWN_FILE.search(path.lower()):
+        return reward if (reward := _reward_by_name(path)) != jobs else None
+    column = options.peek("data.reward_fn_key", "data_source")
+    return {"by": column, "cases": dict(_CASES)} if jobs else None
+
+
+def _reward_by_name(path: str) -> str | None:
     nearest = "/" + "/".join(path.lower().split("/")[-2:])
     return next((reward for word, reward in _BY_FILE_NAME.items() if word in nearest), None)
 

@@ -19,9 +19,9 @@ def import_tools(options: Overrides) -> None:
         return
     tools = []
     if path := options.text(functions, "rollout.tools"):
-        folder, file = posixpath.split(path)
+        folder, file = posixpath.split(options.nearby.absolute(path))
         tools.append(placeholder(f"MODULE.NAME for each function of {file}, without verl's decorator"))
-        draft.set("python_path", list(dict.fromkeys([*draft.settings.get("python_path", ()), folder or "."])))
+        draft.set("python_path", list(dict.fromkeys([*draft.settings.get("python_path", ()), folder])))
     if classes in options:
         tools.append(placeholder("a function for each tool of tool_config_path"))
         options.refuse(classes, "its tools are classes; write each as a function for rollout.tools (docs/agents.md)")
