@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PIP_CONSTRAINT = file://$(subst $() ,%20,$(abspath $(LOCK)))
 export PIP_BUILD_CONSTRAINT = $(PIP_CONSTRAINT)
 
-.PHONY: demo env lock test test-quick test-slow test-crds test-image test-image-versions bench coverage check generate
+.PHONY: demo env lock test test-quick test-slow test-crds test-imports test-image test-image-versions bench coverage check generate
 
 demo: $(VENV)/.runtime ## Train specs/addition.yaml on this machine's CPU
 	vime compile specs/addition.yaml
@@ -33,6 +33,10 @@ test-slow: env .venv-verl/.installed .venv-kubernetes/.installed ## The further 
 
 test-crds: env .venv-kubernetes/.installed ## Dry runs against the CRDs; needs VOLCANO=a clone and MINDCLUSTER=a clone
 	pytest tests/jobs/crd_check.py
+
+test-imports: env .venv-verl/.installed ## Real scripts against their frameworks; needs SLIME=, VERL= and VERL_RECIPE=a clone
+	python tools/count_imports.py $(SLIME) $(VERL) $(VERL_RECIPE)
+	pytest tests/oracle/scripts_check.py
 
 test-image: env ## Build the Ascend image on a stand-in base; needs micromamba, and MINDSPEED=a clone at its commit
 	pytest tests/containers/image_check.py

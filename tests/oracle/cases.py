@@ -109,11 +109,11 @@ class Batch:
         ]
 
 
-def make_batch(seed, largest_spread):
+def make_batch(seed, largest_spread, limit=MAX_RESPONSE_TOKENS):
     """Uneven lengths, masked tokens, a wholly masked response, flat groups, and ratios from near 1 to far from it."""
     rng = np.random.default_rng(seed)
     # The response limit is not the padded width in every batch, so an average cannot take one for the other.
-    width = MAX_RESPONSE_TOKENS - seed % 2
+    width = limit - seed % 2
     shape = NUM_SAMPLES, width
 
     def exact(values):
