@@ -36,7 +36,7 @@ def features(job):
         "last_stage_layers": bool(job.train.parallel.last_stage_layers),
         "replicas": layout.data_parallel > 1,
         "several engines": len(layout.engines) > 1,
-        "wide engines": job.rollout.devices_per_engine > 1,
+        "wide engines": (job.rollout.tensor_parallel > 1, job.rollout.data_parallel > 1),
         "several updates": layout.updates_per_step > 1,
         "trainer": (job.train.backend, job.train.recompute, job.train.offload),
         "algorithm": job.algorithm.model_dump(exclude={"overlong": {"buffer_tokens"}}),

@@ -24,8 +24,10 @@ class Engine:
 
     def __init__(self, *faults):
         self.faults, self.requests = list(faults), []
+        self.ranks = []
 
     async def answer(self, request):
+        self.ranks.append(request.headers.get("X-data-parallel-rank"))
         self.requests.append((request.path, await request.json() if request.can_read_body else None))
         fault = self.faults.pop(0) if self.faults else None
         if isinstance(fault, int):
@@ -43,7 +45,7 @@ def no_backoff(monkeypatch):
     monkeypatch.setattr(pool_module, "BACKOFF_SECONDS", (0, 0, 0))
 
 
-def run(engines, action=lambda pool: pool.generate([1, 2], SAMPLING)):
+def run(engines, action=lambda pool: pool.generate([1, 2], SAMPLING), data_parallel=1):
     async def main():
         async with contextlib.AsyncExitStack() as stack:
             endpoints = []
@@ -52,7 +54,7 @@ def run(engines, action=lambda pool: pool.generate([1, 2], SAMPLING)):
                 app.router.add_post("/{route:.*}", engine.answer)
                 server = await stack.enter_async_context(TestServer(app, host="127.0.0.1"))
                 endpoints.append(Endpoint(f"engine {index}", server.host, server.port, ""))
-            return await action(await stack.enter_async_context(EnginePool(endpoints, capacity=2)))
+            return await action(await stack.enter_async_context(EnginePool(endpoints, 2, data_parallel)))
 
     return asyncio.run(main())
 
@@ -158,3 +160,30 @@ def test_a_reply_keeps_every_bit_and_marks_a_certain_token():
     tokens, log_probs = list(range(0, 300_000, 300)), (-35 * np.random.default_rng(0).random(999, np.float32)).tolist()
     completion = decode_reply(ENGINE, {"choices": [encode_choice(tokens, [*log_probs, 0.0], "length")]}, 1000)
     assert (completion.tokens, completion.log_probs, completion.is_truncated) == (tokens, [*log_probs, -1e-30], True)
+
+
+def test_data_parallel_ranks_are_routed_to_as_engines_are():
+    async def two_samples_of_four_prompts(pool):
+        await asyncio.gather(*(pool.generate([prompt], SAMPLING) for prompt in range(4) for _ in range(2)))
+
+    run(engines := [Engine(), Engine()], two_samples_of_four_prompts, data_parallel=2)
+    for engine in engines:
+        places = {(rank, *body["token_ids"]) for rank, (_, body) in zip(engine.ranks, engine.requests, strict=True)}
+        assert sorted(engine.ranks) == ["0", "0", "1", "1"] and len(places) == 2
+
+
+def test_data_parallel_ranks_are_not_paused_while_they_sleep():
+    """They would run the model on freed memory."""
+
+    async def update_asleep_and_awake(pool):
+        await pool.sleep()
+        for part in ("weights", "kv_cache"):
+            await pool.wake(part)
+            async with pool.updating(1):
+                pass
+
+    run([engine := Engine()], update_asleep_and_awake, data_parallel=2)
+    update = ["/start_weight_update", "/finish_weight_update"]
+    asleep, awake = ["/sleep", "/wake_up", *update], ["/wake_up", "/pause", "/reset_prefix_cache", *update, "/resume"]
+    assert [route for route, _ in engine.requests] == asleep + awake
+    assert set(engine.ranks) == {None}
