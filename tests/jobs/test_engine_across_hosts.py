@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.jobs.test_two_hosts import Cluster, listed_ports
+from tests.support.cluster import Cluster, listed_ports
 from tests.support.hosts import ADDRESSES, Hosts
 from tests.support.jobs import Workspace, assert_same_learning, command_of, kill_all, wait_for
 

@@ -101,18 +101,38 @@ def on_nodes(*sizes, trainer, width, ranks=1):
         (BIG, {"rollout.data_parallel": 3}, "error engine-data-parallel", "data_parallel = 1, 2, 4, 8 or 16"),
         (CPU, {"rollout.data_parallel": 2}, "error backend-setting", "cannot honour rollout.data_parallel"),
         (ON_VLLM, on_nodes(4, 4, trainer=2, width=6), "error engine-placement", "2 + 4 devices of 2 nodes"),
-        (ON_VLLM, on_nodes(3, 3, 3, trainer=3, width=6, ranks=3), "error engine-placement", "data_parallel = 1, 2 or 6"),
+        (
+            ON_VLLM,
+            on_nodes(3, 3, 3, trainer=3, width=6, ranks=3),
+            "error engine-placement",
+            "data_parallel = 1, 2 or 6",
+        ),
         (ON_VLLM, on_nodes(2, 1, trainer=1, width=2), "warning engine-placement", "would fit in one"),
-        (MOE, COLOCATED | {"rollout.devices_per_engine": 16, "runtime": "upstream"}, "error engine-placement", "upstream"),
-        (BIG, {"rollout.devices": 48, "rollout.devices_per_engine": 24, "rollout.data_parallel": 3}, "error engine-heads", "128 experts"),
+        (
+            MOE,
+            COLOCATED | {"rollout.devices_per_engine": 16, "runtime": "upstream"},
+            "error engine-placement",
+            "upstream",
+        ),
+        (
+            BIG,
+            {"rollout.devices": 48, "rollout.devices_per_engine": 24, "rollout.data_parallel": 3},
+            "error engine-heads",
+            "128 experts",
+        ),
         (BIG, {"rollout.engine_args.data-parallel-rank": 1}, "error engine-argument", "vime derives"),
         (BIG, {"rollout.engine_args.data_parallel_size": 2}, "error derived-argument", "set rollout.data_parallel"),
-        (BIG, {"rollout.engine_args.decode_context_parallel_size": 2}, "error engine-context-split", "rank of 4 devices"),
+        (
+            BIG,
+            {"rollout.engine_args.decode_context_parallel_size": 2},
+            "error engine-context-split",
+            "rank of 4 devices",
+        ),
         (BIG, {"cluster.ports.ray": 21165, "cluster.ports.base": 21000}, "error port-clash", "engine_handshake"),
         (BIG, {"rollout.data_parallel": 8}, "warning dispatch-buffer", "to 192, or set env.HCCL_BUFFSIZE to 260"),
-        (BIG, {"rollout.data_parallel": 1, "rollout.devices_per_engine": 8}, "error engine-memory", "devices_per_engine to 16"),
+        (BIG, {"rollout.data_parallel": 1, "rollout.devices_per_engine": 8}, "error engine-memory", "--suggest"),
     ],
-)  # fmt: skip
+)
 def test_lint(base, changes, expected, words):
     found = [each for each in findings_for(changes, base) if each.rule not in ("small-cache", "idle-devices")]
     assert [f"{each.severity} {each.rule}" for each in found] == [expected] * bool(expected)
@@ -139,6 +159,35 @@ def test_ranks_share_the_experts_and_each_has_the_rest():
     assert alone["engine weights"] - ours["engine weights"] == expert_bytes // 4 - expert_bytes // 16
     assert ours["KV cache"] == alone["KV cache"] == 2 * 94 * 128 * 2 * (1024 + 8192)  # one key-value head
     assert memory.cache_of(job).num_samples == 32 * 8 // 16
+
+
+def test_a_dense_model_that_needs_two_nodes_is_told_so():
+    changes = {"model.path": "/models/Qwen3-32B", "cluster.hardware": "a2-32g", "cluster.devices_per_node": 2}
+    (found,) = [each for each in findings_for(changes, BARE) if each.rule == "engine-memory"]
+    assert "raise rollout.devices_per_engine to 8" in found.hint
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model.path": "/models/DeepSeek-V3", "cluster.hardware": "a3", "cluster.host_memory": "2TiB"},
+        {"model.path": "/models/Qwen3.5-35B-A3B", "cluster.slurm.nodes": 4, "train.backend": "fsdp"},
+        {"model.path": "/models/Moonlight-16B-A3B-Instruct", "cluster.slurm.nodes": 1, "rollout": {}},
+        {"model.path": "/models/Qwen3-32B", "cluster.slurm.nodes": 1, "train.lora.rank": 32},
+    ],
+    ids=lambda changes: changes["model.path"].rpartition("/")[2],
+)
+def test_todays_models_get_a_layout(changes):
+    changes = changes | {"train.optimizer.lr": 1e-5}
+    before = report_for(changes, BARE)
+    (first, *_) = suggest(before.specs[0])
+    assert before.has_errors and report_for(changes, BARE, first.overrides).findings == []
+
+
+def test_the_plan_counts_the_adapters(tmp_path, capsys):
+    changes = {"model.path": "/models/Qwen3-32B", "train.lora": {"rank": 32, "alpha": 64}}
+    main(["plan", str(write_spec(tmp_path / "job.yaml", changes, BARE))])
+    assert "rank 32, alpha 64: 268,435,456 trained parameters (0.8%)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("placement", ["decoupled", "colocated"])

@@ -90,6 +90,11 @@ def _summary(result: Plan) -> Iterator[str]:
     nodes = counted(len(result["nodes"]), f"{result['hardware']} node")
     yield f"{result['name']}: {result['placement']} on {nodes}{size}"
     yield from (f"  {line}" for line in _roles(result))
+    if (lora := result["trainer"]["lora"]) and result["trainer"]["devices"]:
+        targets = f" on {', '.join(lora['targets'])}" if lora["targets"] else ""
+        count = lora["parameters"]
+        trained = f": {count:,} trained parameters ({count / result['parameters']:.1%})" if count else ""
+        yield f"  LoRA     rank {lora['rank']}, alpha {lora['alpha']:g}{targets}{trained}"
 
 
 def _devices(result: Plan) -> Iterator[str]:

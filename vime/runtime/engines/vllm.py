@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from vime.runtime.devices.base import EngineLaunch
-from vime.runtime.models.config import transformers_config
+from vime.runtime.models.config import vllm_model_arguments
 from vime.runtime.models.files import model_folder
 from vime.runtime.system.environment import ENGINE_STORES_VARIABLE, own_address
 from vime.runtime.system.errors import JobError
@@ -48,8 +48,8 @@ def command(
     distributed = _distributed_arguments(compiled, engine, address, node_rank)
     derived = _derived_arguments(job, engine, address) | distributed | launch.vllm_args
     arguments = DEFAULTS | _chosen_arguments(job, {*DERIVED_ENGINE_ARGS, *derived}) | launch.completed_args | derived
-    if job.model.config_overrides:
-        arguments["hf_overrides"] = hf_overrides(arguments.get("hf_overrides")) | _changed_attributes(job)
+    for name, value in vllm_model_arguments(job).items():
+        arguments[name] = hf_overrides(arguments.get(name)) | value if name == "hf_overrides" else value
     model = str(model_folder(job.model.path))
     argv = [sys.executable, "-P", "-m", "vime.runtime.engines.vllm_plugin.serve", model, json.dumps(arguments)]
     # Without its address, vLLM looks for one by opening a socket towards a public one.
@@ -95,13 +95,6 @@ def _distributed_arguments(compiled: JobFile, engine: EngineLayout, address: str
         arguments |= {"master_addr": address, "master_port": ports.engine_rendezvous}
         arguments |= {"data_parallel_rpc_port": ports.engine_handshake} if data_parallel > 1 else {}
     return arguments | {"distributed_executor_backend": "mp"} if arguments else {}
-
-
-def _changed_attributes(job: Job) -> dict[str, Any]:
-    """config_overrides with the values that follow from them, since vLLM derives nothing from an override."""
-    folder = model_folder(job.model.path)
-    before, after = (transformers_config(folder, overrides).to_dict() for overrides in ({}, job.model.config_overrides))
-    return {name: after.get(name) for name in sorted(before | after) if after.get(name) != before.get(name)}
 
 
 def _chosen_arguments(job: Job, taken: set[str]) -> dict[str, Any]:

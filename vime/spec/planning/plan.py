@@ -7,6 +7,7 @@ from vime.spec.models.algorithm import Algorithm
 from vime.spec.models.rewards import Reward
 from vime.spec.planning import memory
 from vime.spec.planning.layout import Layout, longest_sample, stage_layers
+from vime.spec.planning.memory.trainer import count_trained
 from vime.spec.rules import passes
 
 
@@ -29,6 +30,7 @@ def plan(job: Job) -> dict[str, Any]:
             "parallel": {"data": layout.data_parallel, **parallel},
             "stage_layers": shape and stage_layers(job, shape.num_hidden_layers),
             "fused_kernels": job.train.fused_kernels and job.is_bundled_on_ascend,
+            "lora": _lora(job),
         },
         "engines": {
             "backend": job.rollout.backend,
@@ -78,6 +80,13 @@ def phases(job: Job) -> list[dict[str, Any]]:
         {"phase": phase.name, "total": phase.total, "capacity": capacity, "parts": phase.parts}
         for phase, capacity in found
     ]
+
+
+def _lora(job: Job) -> dict[str, Any] | None:
+    if not (lora := job.train.lora):
+        return None
+    shape = job.model.shape
+    return lora.model_dump(mode="json") | {"parameters": shape and count_trained(job, shape)}
 
 
 def _algorithm(algorithm: Algorithm) -> dict[str, Any]:

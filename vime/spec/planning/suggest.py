@@ -89,7 +89,7 @@ def _splits(job: Job) -> list[Changes]:
 def _engines(job: Job, shape: Architecture) -> Iterator[Changes]:
     """Yields engine settings. Narrow engines communicate less, so they are first unless their cache is too small."""
     if job.rollout.backend == "transformers":
-        yield {"rollout.devices_per_engine": 1}
+        yield {"rollout.devices_per_engine": 1, "rollout.data_parallel": 1}
         return
     options = []
     own, node = job.rollout.memory_fraction, max(job.cluster.node_sizes)

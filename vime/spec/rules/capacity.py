@@ -116,7 +116,10 @@ def _percent_needed(job: Job, shape: Architecture, capacity: int) -> int:
 
 def _with_wider_engines(job: Job) -> Iterator[Job]:
     """Yields the job with each wider engine that can be placed and can load the model, narrowest first."""
-    for width in divisors(job.rollout.devices):
+    # Across nodes, experts are better shared by data-parallel ranks, which `--suggest` lays out.
+    has_experts = job.model.shape and job.model.shape.count_sparse_layers()
+    widest = max(job.cluster.node_sizes) * job.rollout.data_parallel if has_experts else job.rollout.devices
+    for width in divisors(job.rollout.devices, min(widest, 256)):
         changed = with_values(job, {"rollout.devices_per_engine": width})
         if width > job.rollout.devices_per_engine and not any(
             list(each.check(changed)) for each in (engine_data_parallel, engine_placement, engine_heads)

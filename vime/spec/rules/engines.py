@@ -126,6 +126,8 @@ def engine_heads(job: Job) -> Problems:
         "attention heads": shape.num_attention_heads,
         "key-value heads": shape.num_key_value_heads if width % shape.num_key_value_heads else 0,
         "feed-forward columns": shape.intermediate_size if shape.has_dense_layers else 0,
+        "columns of shared experts": shape.shared_expert_size,
+        "key heads of linear attention": shape.linear_attention.num_key_heads,
     }
     owner = "an engine's" if width == whole else "a data-parallel rank's"
     splits = [(what, size, width, owner) for what, size in sizes.items()]
@@ -258,7 +260,8 @@ def engine_context_split(job: Job) -> Problems:
     setting, shape = engine_settings(job).get("decode_context_parallel_size"), job.model.shape
     if not (setting and shape and isinstance(setting.value, int)):
         return
-    width, heads = job.rollout.tensor_parallel, shape.num_key_value_heads
+    is_latent = shape.family.attention == "latent"  # all heads share one latent vector
+    width, heads = job.rollout.tensor_parallel, 1 if is_latent else shape.num_key_value_heads
     sizes = divisors(gcd(width, shape.num_attention_heads // heads), max(width // heads, 1))
     if setting.value not in sizes:
         holder = "an engine" if job.rollout.data_parallel == 1 else "a data-parallel rank"

@@ -1,6 +1,7 @@
 """Estimates the memory of an engine's device."""
 
 from vime.spec.backends.engine_args import engine_settings
+from vime.spec.families.tensors import cache_bytes
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.planning.memory.phase import DEVICE_OVERHEAD, Phase, count_parameters, item_size
@@ -13,11 +14,9 @@ def generating(job: Job, shape: Architecture) -> Phase:
     """The least memory that an engine's device needs, with a KV cache for one sequence of the full context."""
     width, tensor = job.rollout.devices_per_engine, job.rollout.tensor_parallel
     count = count_parameters(shape, tensor=tensor)
-    heads = max(shape.num_key_value_heads // tensor, 1)
-    cache = 2 * shape.num_hidden_layers * heads * shape.head_dim * job.rollout.max_context_tokens
     parts: dict[str, float] = {
         "engine weights": (count.dense + count.experts / width) * item_size(job),
-        "KV cache": cache * item_size(job),
+        "KV cache": cache_bytes(shape, job.rollout.max_context_tokens, tensor, item_size(job)),
         "overhead": DEVICE_OVERHEAD * job.hardware.is_ascend,
     }
     return Phase.of("generate", parts)

@@ -11,6 +11,7 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
 
+from vime.runtime.devices.cpu.vllm.families import prepare_families
 from vime.runtime.system.storage import memory_file
 from vime.runtime.transports.vllm_api.receiving import CpuReceiver
 
@@ -24,6 +25,7 @@ def prepare() -> None:
         # torch's tcp:// store listens on every interface, and a file with a name would outlive a kill.
         os.environ[RENDEZVOUS_VARIABLE] = f"file:///proc/{os.getpid()}/fd/{memory_file('rendezvous')}"
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gather_uneven, _reduce_scatter_uneven
+    prepare_families()
     _fork_workers()
     _unlink_queues_once_joined()
     _wait_without_spinning()
