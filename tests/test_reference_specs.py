@@ -221,13 +221,21 @@ RUNBOOKS = {
         "algorithm.overlong": False,
     },
 }
-NODES = {"qwen3-30b-a3b": 2, "qwen3-32b-fsdp": 4, "qwen2.5-32b-dapo": 2}
+# These replace no runbook. Each shows one feature at its real size.
+SHOWN = {
+    "qwen3-235b-a22b": {"cluster.hardware": "a2", "rollout.devices_per_engine": 32, "rollout.data_parallel": 8},
+    "qwen3.5-35b-a3b": {"train.backend": "fsdp", "model.architecture.model_type": "qwen3_5_moe"},
+    "moonlight-16b-a3b": {"train.backend": "megatron", "train.parallel.expert": 8, "model.trust_remote_code": True},
+    "qwen3-32b-lora": {"train.lora.rank": 32, "train.offload.optimizer": False},
+}
+JOBS = RUNBOOKS | SHOWN
+NODES = {"qwen3-30b-a3b": 2, "qwen3-32b-fsdp": 4, "qwen2.5-32b-dapo": 2, "qwen3-235b-a22b": 16, "qwen3.5-35b-a3b": 2}
 
-each_job = pytest.mark.parametrize("name", RUNBOOKS)
+each_job = pytest.mark.parametrize("name", JOBS)
 
 
 def test_every_reference_spec_is_listed_here():
-    assert {path.stem for path in SPECS.glob("qwen*.yaml")} == set(RUNBOOKS)
+    assert {path.stem for path in SPECS.glob("*-*.yaml")} == set(JOBS)
 
 
 def test_the_specs_lint_together_without_a_finding():
@@ -240,9 +248,9 @@ def test_a_spec_is_short(name):
 
 
 @each_job
-def test_a_spec_keeps_its_runbooks_settings(name):
+def test_a_spec_keeps_its_settings(name):
     job = load(SPECS / f"{name}.yaml").job
-    assert {key: reduce(getattr, key.split("."), job) for key in RUNBOOKS[name]} == RUNBOOKS[name]
+    assert {key: reduce(getattr, key.split("."), job) for key in JOBS[name]} == JOBS[name]
     assert job.name == name
     assert len(Layout.of(job).nodes) == NODES.get(name, 1)
 

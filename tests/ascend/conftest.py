@@ -37,5 +37,8 @@ def device(device_for):
 
 @pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):
-    kinds = ("qwen3", "qwen3_moe", "qwen2", "llama")
-    return {kind: make_model(tmp_path_factory.mktemp(kind), kind) for kind in kinds}
+    kinds = ("qwen3", "qwen3_moe", "qwen2", "llama", "deepseek_v3", "glm4_moe", "qwen3_5_moe", "qwen3_next")
+    yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}
+    return {
+        kind: make_model(tmp_path_factory.mktemp(kind), kind, **(yarn if kind == "glm4_moe" else {})) for kind in kinds
+    }

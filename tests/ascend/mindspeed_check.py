@@ -53,13 +53,17 @@ def layer_modules(rank):
         ("qwen3_moe", 2, {"tensor": 2, "expert": 2}, {}),
         ("qwen3_moe", 2, {"expert": 2}, {"train.fused_kernels": False}),
         ("qwen3_moe", 2, {"tensor": 2, "expert_tensor": 2}, {}),
+        ("deepseek_v3", 2, {"tensor": 2, "expert": 2}, {}),
+        ("glm4_moe", 2, {"pipeline": 2}, {}),
+        ("qwen3", 2, {"tensor": 2}, {"train.lora": {"rank": 4}, "train.recompute": "full"}),
+        ("deepseek_v3", 2, {"tensor": 2}, {"train.lora": {"rank": 4}}),
     ],
 )
 def test_parity(tiny_models, tmp_path, kind, num_ranks, parallel, changes):
     with npu_ranks(npu_job(tiny_models[kind], "megatron", num_ranks, changes, **parallel), use_mindspeed) as ranks:
         assert any(name.startswith("mindspeed.te.") for name in ranks.call(layer_modules)[0])
         trainer_cases.assert_parity_through_offloading_and_a_checkpoint(ranks, tmp_path)
-        trainer_cases.assert_kernels_follow_the_spec(ranks, has_experts=kind == "qwen3_moe")
+        trainer_cases.assert_kernels_follow_the_spec(ranks, kind)
 
 
 def keep_mindspeeds_experts(rank):

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.heavy
 OFFLOADED = {"train.offload": ALL_OFFLOADS}
 RECOMPUTED = {"train.recompute": "full"}
 UNFUSED = {"train.fused_kernels": False}
+LORA = {"train.lora": {"rank": 4, "alpha": 12}}
 BFLOAT16 = {"model.dtype": "bfloat16"}
 
 
@@ -26,6 +27,15 @@ BFLOAT16 = {"model.dtype": "bfloat16"}
         ("megatron", "qwen3", 1, {}, OFFLOADED),
         ("megatron", "qwen3", 2, {"pipeline": 2}, UNFUSED),
         ("megatron", "qwen3_moe", 2, {"tensor": 2, "expert": 2}, RECOMPUTED),
+        ("fsdp", "qwen3_5_moe", 2, {"context": 2}, RECOMPUTED),
+        ("megatron", "deepseek_v3", 2, {"tensor": 2, "expert": 2}, LORA),
+        slow("fsdp", "qwen3_next", 1, {}, OFFLOADED),
+        slow("fsdp", "deepseek_v3", 2, {}, OFFLOADED),
+        slow("fsdp", "glm4_moe", 2, {}, LORA | OFFLOADED),
+        slow("fsdp", "qwen3", 2, {}, LORA | RECOMPUTED),
+        slow("megatron", "deepseek_v3", 2, {"pipeline": 2}, OFFLOADED),
+        slow("megatron", "glm4_moe", 2, {"expert": 2}, {}),
+        slow("megatron", "qwen3", 2, {"tensor": 2}, LORA | OFFLOADED | RECOMPUTED),
         slow("megatron", "qwen3_moe", 1, {}, UNFUSED),
         slow("fsdp", "qwen3_moe", 2, {}, RECOMPUTED),
         slow("fsdp", "llama", 1, {}, {}),
@@ -39,7 +49,7 @@ BFLOAT16 = {"model.dtype": "bfloat16"}
 def test_parity(tiny_models, tmp_path, backend, kind, num_ranks, parallel, changes):
     with npu_ranks(npu_job(tiny_models[kind], backend, num_ranks, changes, **parallel)) as ranks:
         trainer_cases.assert_parity_through_offloading_and_a_checkpoint(ranks, tmp_path)
-        trainer_cases.assert_kernels_follow_the_spec(ranks, has_experts=kind == "qwen3_moe")
+        trainer_cases.assert_kernels_follow_the_spec(ranks, kind)
 
 
 def test_fsdp_trains_a_mixture_in_bfloat16(tiny_models):

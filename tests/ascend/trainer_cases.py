@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tests.ascend.stand_in.ranks import kernel_calls
+from tests.support.lora import PeftTrainer
 from tests.support.parity import PlainTrainer, assert_step_matches, largest_difference, make_groups, train
 from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import TrainSequence
@@ -40,7 +41,7 @@ def device_bytes_to_save(rank, folder):
 def assert_parity_through_offloading_and_a_checkpoint(ranks, folder):
     """The second step needs the weights and the optimizer's state that the first one left."""
     job = ranks.compiled.job
-    plain = PlainTrainer(job)
+    plain = (PeftTrainer if job.train.lora else PlainTrainer)(job)
     take_turns_with_engines(ranks)
     assert_step_matches(ranks, plain, make_groups(job))
     ranks.call("keep_on_device", "nothing")
@@ -57,8 +58,9 @@ def kernels_used(ranks):
     return set().union(*ranks.call(kernel_calls))
 
 
-def assert_kernels_follow_the_spec(ranks, has_experts):
-    fused = DENSE_KERNELS | EXPERT_KERNELS if has_experts else DENSE_KERNELS
+def assert_kernels_follow_the_spec(ranks, kind):
+    fused = DENSE_KERNELS if kind in ("qwen3", "qwen2", "llama") else DENSE_KERNELS | EXPERT_KERNELS
+    fused = fused - {"npu_rotary_mul"} if kind == "deepseek_v3" else fused  # latent attention's RoPE is not fused
     assert kernels_used(ranks) == (fused if ranks.compiled.job.train.fused_kernels else {"npu_fusion_attention"})
 
 

@@ -21,7 +21,7 @@ from vime.rehearsal.on_device.report import Report
 from vime.spec.lint import lint
 from vime.spec.loading.loader import load
 
-SPECS = sorted((Path(__file__).parents[2] / "specs").glob("qwen*.yaml"))
+SPECS = sorted((Path(__file__).parents[2] / "specs").glob("*-*.yaml"))
 DENSE = next(path for path in SPECS if path.stem == "qwen3-4b")
 SLOW, QUICK = [2.0, 2.1, 2.2, 2.3, 2.4], [1.0, 1.1, 1.2, 1.3, 9.0]
 FASTER, SLOWER, SAME = Timing("it", SLOW, QUICK), Timing("it", QUICK, SLOW), Timing("it", SLOW, SLOW)

@@ -13,7 +13,7 @@ from vime.runtime.system.errors import JobError
 from vime.spec.loading.loader import load
 from vime.spec.planning.layout import Layout
 
-SPECS = sorted((Path(__file__).parents[2] / "specs").glob("qwen*.yaml"))
+SPECS = sorted((Path(__file__).parents[2] / "specs").glob("*-*.yaml"))
 MOE, DENSE = (next(path for path in SPECS if path.stem == name) for name in ("qwen3-30b-a3b", "qwen3-4b"))
 NEITHER = {"vllm": None, "megatron-core": None}
 

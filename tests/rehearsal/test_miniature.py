@@ -18,7 +18,7 @@ from vime.spec.loading.loader import load
 from vime.spec.models.cluster import PORTS_PER_JOB, Ports
 from vime.spec.planning.layout import Layout
 
-SPECS = sorted((Path(__file__).parents[2] / "specs").glob("qwen*.yaml"))
+SPECS = sorted((Path(__file__).parents[2] / "specs").glob("*-*.yaml"))
 MOE = next(path for path in SPECS if path.stem == "qwen3-30b-a3b")
 
 

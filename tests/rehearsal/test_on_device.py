@@ -25,7 +25,7 @@ from vime.runtime.system.errors import JobError
 from vime.spec.lint import lint
 from vime.spec.loading.loader import load
 
-SPECS = sorted((Path(__file__).parents[2] / "specs").glob("qwen*.yaml"))
+SPECS = sorted((Path(__file__).parents[2] / "specs").glob("*-*.yaml"))
 MOE = next(path for path in SPECS if path.stem == "qwen3-30b-a3b")
 EVERY_TERM = {
     "model.dtype": "bfloat16",

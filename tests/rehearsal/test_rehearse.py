@@ -14,7 +14,7 @@ from tests.support.models import make_model
 from tests.support.specs import write_spec
 from vime.cli.main import main
 
-SPECS = sorted((Path(__file__).parents[2] / "specs").glob("qwen*.yaml"))
+SPECS = sorted((Path(__file__).parents[2] / "specs").glob("*-*.yaml"))
 HOOKS = """
 def nothing(args, sample):
     return 0

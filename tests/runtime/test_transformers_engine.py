@@ -85,6 +85,24 @@ def network(tmp_path_factory):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation=GROUPED_ATTENTION)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3"])
+def test_linear_and_latent_attention_give_the_models_log_probs_as_a_batch_changes(tmp_path, family):
+    folder, eager = make_model(tmp_path, family), {"experts_implementation": "eager"}
+    batch = Batch(AutoModelForCausalLM.from_pretrained(folder, attn_implementation=GROUPED_ATTENTION, **eager), [])
+    sequences, plain = (
+        [sequence(seed, 4 + seed) for seed in range(8)],
+        AutoModelForCausalLM.from_pretrained(folder, **eager),
+    )
+    for step in range(18):
+        if step == 7:
+            batch.drop_cache()
+        batch.step(sequences[step : step + 2] if step % 2 == 0 else [])
+    for each in sequences:
+        logits = plain(torch.tensor([[*each.prompt, *each.tokens]])).logits[0, len(each.prompt) - 1 : -1]
+        expected = logits.log_softmax(-1)[range(len(logits)), each.tokens]
+        assert (each.finish_reason, each.log_probs) == ("length", pytest.approx(expected.tolist(), abs=1e-5))
+
+
 def sequence(seed, max_tokens=12, on_finish=lambda: None):
     return Sequence(tuple(range(7, 8 + seed % 4 * 3)), Sampling(max_tokens=max_tokens, seed=seed), on_finish)
 

@@ -34,6 +34,11 @@ PUBLISHED_COUNTS = {
     "meta-llama/Llama-3.2-1B": 1_235_814_400,
     "meta-llama/Llama-3.2-3B": 3_212_749_824,
     "meta-llama/Llama-3.3-70B-Instruct": 70_553_706_496,
+    # The language model alone, without a vision tower and multi-token prediction.
+    "Qwen/Qwen3.5-0.8B": 752_393_024,
+    "Qwen/Qwen3.5-2B-Base": 1_881_825_088,
+    "Qwen/Qwen3.5-4B": 4_205_751_296,
+    "Qwen/Qwen3.5-9B": 8_953_803_264,
 }
 
 

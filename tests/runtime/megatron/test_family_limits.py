@@ -96,9 +96,13 @@ def make_case(folder, family, layers, settings, as_overrides):
     """The reference reads the settings from a config.json in transformers 4's spelling, and not through vime."""
     plain, changed = make_model(folder / "plain", family, **layers), folder / "changed"
     config = json.loads((shutil.copytree(plain, changed) / "config.json").read_text())
-    config = {name: value for name, value in config.items() if name not in ("rope_parameters", "layer_types")}
-    (changed / "config.json").write_text(json.dumps(config | {"rope_theta": 1e6} | settings))
-    is_moe = family == "qwen3_moe"
+    text = config.get("text_config", config)
+    rope = text.pop("rope_parameters", {})
+    if "linear_attention" not in text.get("layer_types", ()):
+        text.pop("layer_types", None)
+    text |= {name: rope[name] for name in ("partial_rotary_factor",) if name in rope} | {"rope_theta": 1e6} | settings
+    (changed / "config.json").write_text(json.dumps(config))
+    is_moe = family in FAMILIES and FAMILIES[family].router is not None
     as_overrides &= all(name in CHANGEABLE and (is_moe or "expert" not in name) for name in settings)
     description = f"{family} with {layers} and {'the overrides ' * as_overrides}{settings}"
     return Case(description, plain if as_overrides else changed, settings if as_overrides else {}, reference(changed))

@@ -29,18 +29,21 @@ def tokenizer_of(model: Model) -> Any:
 
 def load_tokenizer(model_path: str, chat_template: str | None = None, trusts_code: bool = False) -> Any:
     """Loads the model's tokenizer. `chat_template` is a template's text, and replaces the model's own."""
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     folder = model_folder(model_path)
     # Without its code, transformers may build another tokenizer from the same vocabulary.
     has_own_code = "auto_map" in read_json(folder / "tokenizer_config.json")
-    if has_own_code and not trusts_code and not (folder / "tokenizer.json").exists():
+    needs_code = has_own_code and not (folder / "tokenizer.json").exists()
+    if needs_code and not trusts_code:
         raise JobError(
             f"the tokenizer of {model_path} is Python code in the model's folder; "
             "if you trust its source, set model.trust_remote_code: true"
         )
+    # transformers ignores the code if the config's model_type is deepseek_v3, as Moonlight's is.
+    config = PreTrainedConfig() if needs_code else None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusts_code)
     except Exception as error:  # tokenizers raises plain Exceptions for a damaged file
         raise JobError(f"{folder} holds no tokenizer that can be loaded: {error}") from None
     if not tokenizer.encode("1", add_special_tokens=False):

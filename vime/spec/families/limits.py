@@ -189,6 +189,8 @@ def _beyond_vllm(family: Family, config: Config) -> Iterator[str]:
         yield "dynamic RoPE as the trainer does"
     if rope["rope_type"] == "yarn" and "attention_factor" in rope:
         yield "yarn RoPE with an attention_factor"
+    if rope["rope_type"] == "yarn" and family.has_vision_tower:  # it takes 4 times the original length, for videos
+        yield "yarn RoPE in a model with a vision tower as the trainer does"
     if family.attention == "latent":
         yield from _latent_beyond_vllm(config)
     elif rope["rope_type"] == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim"):

@@ -36,6 +36,7 @@ _SIZES = {
     "3.5-397b-a17b": ((60, 4096, 1024, 32, 2, 248320, False), 64),
     "3.6-35b-a3b": ((40, 2048, 512, 16, 2, 248320, False), 32),
 }
+_WITH_A_BASE_MODEL = ("3.5-0.8b", "3.5-2b", "3.5-4b", "3.5-9b", "3.5-35b-a3b")
 
 
 def presets() -> Iterator[tuple[str, Preset]]:
@@ -46,3 +47,5 @@ def presets() -> Iterator[tuple[str, Preset]]:
             keys |= {"num_experts": 512, "num_experts_per_tok": 10} if "397b" in size else {}
         thinking: Thinking = "never" if size in ("3.5-0.8b", "3.5-2b") else "optional"  # those two only if told to
         yield f"qwen{size}", Preset.of(row, 262144, thinking, **keys)
+        if size in _WITH_A_BASE_MODEL:
+            yield f"qwen{size}-base", Preset.of(row, 262144, None, **keys)

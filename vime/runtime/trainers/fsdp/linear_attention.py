@@ -5,12 +5,12 @@ heads over the Ulysses group as full attention does.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv1d, pad, silu
+from torch.nn.functional import pad, silu
 
 from vime.runtime.trainers.fsdp.ulysses import Ulysses
 from vime.runtime.trainers.pack import Pack
@@ -28,11 +28,13 @@ class PackedLinearAttention:
 
     def _convolve(self, x: Tensor, weight: Tensor, **unused: Any) -> Tensor:
         """`x` is [1, channels, tokens], and `weight` is [channels, kernel size]."""
-        own = weight.chunk(self.ulysses.size)[self.ulysses.rank].unsqueeze(1)
+        taps = weight.chunk(self.ulysses.size)[self.ulysses.rank].float().T[..., None]
 
         def convolve(segment: Tensor) -> Tensor:
-            history = pad(segment.permute(2, 1, 0), (own.size(-1) - 1, 0))
-            return silu(conv1d(history, own, groups=len(own))).permute(2, 1, 0)
+            """As a sum of shifted copies: a device may compile its convolution anew for each length."""
+            history = pad(segment, (0, 0, 0, 0, len(taps) - 1, 0))
+            shifted = (history[at : at + len(segment)] * tap for at, tap in enumerate(taps))
+            return silu(reduce(torch.add, shifted)).to(segment.dtype)
 
         return self._by_segment(convolve, x.permute(2, 1, 0)).permute(2, 1, 0)
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor, nn
 
 from vime.runtime.models.adapter import factor_names, merged
@@ -39,12 +38,8 @@ class FusedAdapter(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         """Merges them into this rank's shard of the layer's weight."""
         parts: dict[str, Any] = dict(zip(self.modules_adapted, self.parts, strict=True))
-        # Each tensor rank computes a part of the gradient, and the backward pass of this sums them.
-        shared = copy_to_tensor_model_parallel_region
-        a = torch.cat([shared(part.a) for part in parts.values()])
-        blocks = (
-            shared(parts[name].b) if name in parts else a.new_zeros(size, 0) for name, (size, _) in self.shapes.items()
-        )
+        a = torch.cat([part.a for part in parts.values()])
+        blocks = (parts[name].b if name in parts else a.new_zeros(size, 0) for name, (size, _) in self.shapes.items())
         b = torch.block_diag(*blocks)[self.rows]
         own_a = a if a.size(1) == weight.size(1) else a.split(weight.size(1), dim=1)[_tensor_rank()]
         return merged(weight, own_a, b, self.scale)
@@ -63,11 +58,20 @@ def add_adapters(model: Any, original: HuggingFaceWeights, lora: Lora, seed: int
         rows = _own_rows([size for size, _ in shapes.values()], len(weight), original.shape.num_key_value_heads)
         adapter = FusedAdapter(shapes, adapted, lora, rows.to(weight.device)).to(weight.device, weight.dtype)
         for name, factor in adapter.factors():
+            factor.register_hook(_sum_over_tensor_ranks)
             if ".lora_A." in name:
                 factor.data.copy_(initial_a(name, tuple(factor.shape), seed))
         task.megatron_module.adapter = adapter
         merging.attach(task.megatron_module, partial(adapter, weight))
     return merging
+
+
+def _sum_over_tensor_ranks(gradient: Tensor) -> Tensor:
+    """Each has a part of it. Megatron's own sum silently skips a gradient that is not contiguous, as these are."""
+    total = gradient.clone(memory_format=torch.contiguous_format)
+    if (group := parallel_state.get_tensor_model_parallel_group()).size() > 1:
+        dist.all_reduce(total, group=group)
+    return total
 
 
 def _own_rows(sizes: list[int], num_own_rows: int, num_key_heads: int) -> Tensor:

@@ -11,10 +11,13 @@ from torch import Tensor
 from transformers.utils.import_utils import is_torchvision_available
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 
+from vime.runtime.devices.cpu.vllm.linear_attention import compute_linear_attention_in_torch
+
 
 def prepare_families() -> None:
     os.environ["VLLM_MLA_DISABLE"] = "1"  # a CPU has no kernel for latent attention, so its heads are expanded
     rotate_parts_of_heads_in_torch()
+    compute_linear_attention_in_torch()
     if not is_torchvision_available():  # cached, so transformers still leaves its image processors alone
         sys.meta_path.append(_NoTorchvision())
 
