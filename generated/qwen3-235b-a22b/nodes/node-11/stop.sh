@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# Written by vime from the spec. Stops qwen3-235b-a22b on node-11. Its steps and flags are in shared/stop.sh.
+export VIME_NODE=node-11
+exec bash "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/../../shared/stop.sh" "$@"

@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# Written by vime from the spec. Runs qwen3-235b-a22b on node-13. Its steps and flags are in shared/launch.sh.
+export VIME_NODE=node-13
+exec bash "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/../../shared/launch.sh" "$@"

@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# Written by vime from the spec. Tests local with a miniature of qwen3-32b-lora. Its steps and flags are in shared/rehearse.sh.
+export VIME_NODE=local
+exec bash "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/../../shared/rehearse.sh" "$@"

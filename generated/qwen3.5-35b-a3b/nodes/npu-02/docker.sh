@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# Written by vime from the spec. Runs qwen3.5-35b-a3b on npu-02, in its container. Its steps and flags are in shared/docker.sh.
+export VIME_NODE=npu-02
+exec bash "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/../../shared/docker.sh" "$@"
