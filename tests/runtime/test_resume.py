@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -15,7 +16,8 @@ from tests.support.jobs import ROWS
 from tests.support.models import make_tokenizer
 from tests.support.specs import make_job_file
 from vime.runtime.algorithm.schedule import learning_rate
-from vime.runtime.driver.prepare import prepare
+from vime.runtime.driver.prepare import finish_preparing, prepare
+from vime.runtime.driver.verification import Reader, confirm
 from vime.runtime.output.checkpoints import store
 from vime.runtime.output.checkpoints.manifest import Manifest
 from vime.runtime.output.checkpoints.settings import learning_settings
@@ -118,6 +120,66 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_it_used(history, ca
     assert history.start().step == 4
     assert "step-6 is damaged" in capsys.readouterr().out
     assert (history.output.checkpoints / "damaged-step-6").is_dir()
+
+
+TWO_NODES = {"cluster.nodes": [{"name": "a", "address": "192.0.2.1"}, {"name": "b", "address": "192.0.2.2"}]}
+
+
+def start_on_two_nodes(history, *flags):
+    """The supervisor's part, which must read no checkpoint's files and change no result."""
+    (history.folder / "job.json").write_text(make_job_file(history.keys | TWO_NODES).to_json())
+    status, before = history.output.root / records.STATUS, history.files()
+    with mock.patch.object(Manifest, "verify", side_effect=AssertionError):
+        assert prepare(history.folder / "job.json", list(flags)) is None
+    assert history.files() | {status: ""} == before | {status: ""}
+    assert not (history.folder / START_FILE).exists()
+
+
+def finish_on_one_node(history):
+    """The driver's part, without Ray. Returns the step that the job starts from."""
+
+    def verify(manifest, folder):
+        confirm(dict.fromkeys(Reader(manifest, folder).damaged(list(manifest.files)), "b"), manifest, folder)
+
+    finish_preparing(history.folder / "job.json", verify, print)
+    return Manifest.model_validate_json((history.folder / START_FILE).read_text()).step
+
+
+def test_on_several_nodes_a_resume_takes_effect_once_they_have_verified_it(history, capsys):
+    history.run(7)
+    (history.output.checkpoint(6) / "shard").write_bytes(b"x" * 1000)
+    start_on_two_nodes(history)
+    assert (finish_on_one_node(history), history.steps()) == (4, [1, 2, 3, 4])
+    assert "step-6 is damaged (shard is not as it was saved)" in capsys.readouterr().out
+
+
+def test_on_several_nodes_going_back_to_a_damaged_checkpoint_moves_nothing(history):
+    history.run(7)
+    (history.output.checkpoint(4) / "shard").unlink()
+    start_on_two_nodes(history, "--from-step=4")
+    before = history.files()
+    with pytest.raises(JobError, match=r"step-4 is damaged: .*No such file.*; go back to another step"):
+        finish_on_one_node(history)
+    assert history.files() == before
+
+
+def test_a_crash_during_the_verification_does_not_lose_from_step_and_a_later_one_does_not_repeat_it(history):
+    history.run(7)
+    start_on_two_nodes(history, "--from-step=4")
+    start_on_two_nodes(history, "--from-step=4", "--restart")
+    [later] = [folder for folder in store.saved_checkpoints(history.output) if folder.name == "step-6"]
+    shutil.copytree(later, history.folder / "copy")
+    assert finish_on_one_node(history) == 4
+    shutil.copytree(history.folder / "copy", later)  # as if the job had reached it again
+    start_on_two_nodes(history, "--from-step=4", "--restart")
+    assert finish_on_one_node(history) == 6
+
+
+def test_a_file_that_only_one_node_cannot_read_is_not_called_damaged(history):
+    history.run(2)
+    folder = history.output.checkpoint(2)
+    with pytest.raises(JobError, match=r"^b cannot read .*step-2/shard as it was saved, but the head can"):
+        confirm({"shard": "b"}, Manifest.read(folder), folder)
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(history):

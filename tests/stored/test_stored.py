@@ -11,6 +11,7 @@ import pytest
 from tests.support.hosts import Hosts
 from tests.support.jobs import ENVIRONMENT, Script, assert_same_learning, kill_all, pids_whose
 from vime.cli.main import main
+from vime.runtime.output.checkpoints.manifest import Manifest
 from vime.runtime.output.checkpoints.resume import decide
 from vime.runtime.output.metrics import read_metrics
 from vime.runtime.system.errors import JobError
@@ -29,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 def start_of(name, changes=None):
     job = with_values(JobFile.read(f"runs/{name}/job.json").job, changes or {})
-    return decide(job, is_fresh=False, accepts_changes=False, is_restart=False, verifies=True)
+    return decide(job, is_fresh=False, accepts_changes=False, is_restart=False, verify=Manifest.verify)
 
 
 def restricted(now, stored):

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:  # noqa: RET503 (exec does not return)
     if is_locked(output.root):
         where = f"{output.launch / script.with_name('stop.sh')} if `vime run` started it"
         raise JobError(f"{job.name} is already running, in {output.root}; stop it with its stop.sh, which is {where}")
-    if is_checked_here and isinstance(verdict := check_start(job, args.flags, verifies=False), Verdict):
+    if is_checked_here and isinstance(verdict := check_start(job, args.flags), Verdict):
         print(f"vime: {job.name} {verdict.state}: {verdict.reason}", file=sys.stderr)
         return 0
     if job.container and not _is_host_ready(files, script, output.root, env):

@@ -21,6 +21,7 @@ from vime.runtime.driver.inputs import Inputs
 from vime.runtime.driver.lifecycle import run_evaluation, run_job
 from vime.runtime.driver.stop import StoppableLoop
 from vime.runtime.driver.trainers import TrainerGroup
+from vime.runtime.driver.verification import settled_start
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.output.checkpoints.manifest import Manifest
 from vime.runtime.output.checkpoints.store import discard_partials
@@ -28,7 +29,7 @@ from vime.runtime.output.console import start_logging
 from vime.runtime.output.journal import Journal
 from vime.runtime.output.paths import Output
 from vime.runtime.output.tracking import Tracking
-from vime.runtime.system.environment import RUNTIME_ENV_FILE, SCRATCH_VARIABLE, START_FILE, STOP_FILE, own_address
+from vime.runtime.system.environment import RUNTIME_ENV_FILE, SCRATCH_VARIABLE, STOP_FILE, own_address
 from vime.runtime.system.errors import CrashError
 from vime.runtime.system.processes import collect_rarely, exit_at_once
 from vime.runtime.system.records import owns
@@ -107,9 +108,10 @@ def _run(job_file: Path, attempt: str, terminal: TextIO) -> Verdict:
     output = Output.of(compiled.job)
     start_logging(compiled.job, terminal)
     _join_ray(compiled, job_file)
-    start = Manifest.model_validate_json(job_file.with_name(START_FILE).read_bytes())
+    stop_file = Path(os.environ[SCRATCH_VARIABLE], STOP_FILE)
+    start = settled_start(compiled, job_file, attempt, stop_file)
     # Not asyncio.run: at its end, it would wait for a hook that ignores being cancelled.
-    loop = StoppableLoop(Path(os.environ[SCRATCH_VARIABLE], STOP_FILE))
+    loop = StoppableLoop(stop_file)
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # after the first failure, the others only repeat it
     try:
         return loop.run_until_complete(drive(compiled, start, attempt, loop.stop_request))

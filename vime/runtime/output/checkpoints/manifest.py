@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from vime.runtime.system.storage import StorageError, retry_storage, write_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+READERS = 16  # the files that a node reads at once
 
 
 class Damaged(Exception):
@@ -60,15 +61,17 @@ class Manifest(BaseModel, frozen=True):
         names = {str(path.relative_to(folder)): value for path, value in sorted(files.items())}
         write_whole(folder / MANIFEST, self.model_copy(update={"files": names}).model_dump_json(indent=2) + "\n")
 
-    def verify(self, folder: Path) -> None:
+    def verify(self, folder: Path, names: Collection[str] | None = None) -> None:
+        """Raises Damaged unless the files, by default all, are as they were saved."""
+        names = self.files if names is None else names
         try:
-            found = checksums([folder / name for name in self.files], flush=False)
+            found = checksums([folder / name for name in names], flush=False)
         except FileNotFoundError as error:
             raise Damaged(f"{error.filename}: {error.strerror}") from None
         except StorageError as error:
             self.read(folder)  # raises too if the whole storage is down
             raise Damaged(str(error).partition(";")[0]) from None
-        if changed := [name for name, checksum in self.files.items() if found[folder / name] != checksum]:
+        if changed := [name for name in names if found[folder / name] != self.files[name]]:
             raise Damaged(f"{changed[0]} is not as it was saved")
 
 
@@ -87,5 +90,5 @@ def checksums(paths: list[Path], flush: bool) -> dict[Path, int]:
         return retry_storage(path, lambda: checksum(path))
 
     # A flush is never repeated: after a failure it reports success, though the data may be lost.
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(READERS) as pool:
         return dict(zip(paths, pool.map(checksum if flush else patiently, paths), strict=True))

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,8 @@ from vime.spec.models import Job
 if TYPE_CHECKING:
     from vime.runtime.data.prompt_source import PromptSource
 
+Verify = Callable[[Manifest, Path], None]  # raises Damaged
+
 
 @dataclass
 class Start:
@@ -32,7 +35,7 @@ class Start:
 
 
 def decide(
-    job: Job, *, is_fresh: bool, accepts_changes: bool, is_restart: bool, verifies: bool, from_step: int | None = None
+    job: Job, *, is_fresh: bool, accepts_changes: bool, is_restart: bool, verify: Verify, from_step: int | None = None
 ) -> Start:
     output, now = Output.of(job), _Comparison(job)
     if is_fresh and not is_restart:
@@ -41,7 +44,7 @@ def decide(
         _require_no_training(output)
         return Start(Manifest(settings=now.settings))
     if from_step is not None and not is_restart:
-        return Start(_going_back(output, now, from_step, accepts_changes, verifies), goes_back=True)
+        return Start(_going_back(output, now, from_step, accepts_changes, verify), goes_back=True)
     final = final_manifest(output)
     if final and not now.changes(final) and final.step >= now.num_steps(final):
         now.require_length(final, output.model)
@@ -52,8 +55,7 @@ def decide(
         try:
             saved = Manifest.read(folder)
             manifest = now.continuing(saved, folder, accepts_changes)
-            if verifies:
-                saved.verify(folder)
+            verify(saved, folder)
             return Start(manifest, damaged=damaged)
         except Damaged as error:
             damaged[folder] = str(error)
@@ -154,7 +156,7 @@ class _Comparison:
         return f" (it limits your episodes, and its default follows eval.max_response_tokens; to keep it, set {kept})"
 
 
-def _going_back(output: Output, now: _Comparison, step: int, accepts_changes: bool, verifies: bool) -> Manifest:
+def _going_back(output: Output, now: _Comparison, step: int, accepts_changes: bool, verify: Verify) -> Manifest:
     if not (folder := output.checkpoint(step)).is_dir():
         steps = ", ".join(each.name.removeprefix("step-") for each in reversed(saved_checkpoints(output)))
         choice = f"use one of {steps}, or " if steps else ""
@@ -162,8 +164,7 @@ def _going_back(output: Output, now: _Comparison, step: int, accepts_changes: bo
     try:
         saved = Manifest.read(folder)
         manifest = now.continuing(saved, folder, accepts_changes)
-        if verifies:
-            saved.verify(folder)
+        verify(saved, folder)
     except Damaged as error:
         raise JobError(f"{folder} is damaged: {error}; go back to another step") from None
     return manifest
