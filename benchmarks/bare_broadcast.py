@@ -16,6 +16,7 @@ from vime.runtime.models.files import model_folder
 from vime.runtime.models.loading import load_model
 from vime.runtime.system.environment import SCRATCH_VARIABLE
 from vime.runtime.transports.gloo import join_group
+from vime.runtime.transports.rendezvous import SYNC_TIMEOUT, open_store
 from vime.spec.loading.loader import load
 
 ROUNDS = 9
@@ -35,7 +36,8 @@ def broadcast_seconds(num_bytes: int, folder: Path) -> float:
 
 def _take_part(num_bytes: int, folder: Path, rank: int) -> float:
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", SCRATCH_VARIABLE: str(folder)}  # they meet through a file there
-    group, tensor, seconds = join_group("127.0.0.1", 0, rank, 2), torch.ones(num_bytes, dtype=torch.uint8), []
+    group = join_group(open_store("127.0.0.1", 0, rank, 2, SYNC_TIMEOUT), rank, 2)
+    tensor, seconds = torch.ones(num_bytes, dtype=torch.uint8), []
     for _ in range(ROUNDS):
         group.barrier().wait()
         start = time.monotonic()

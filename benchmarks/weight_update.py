@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.figures import Figure, in_new_process
 from vime.runtime.models.checkpoint import checkpoint_views
+from vime.runtime.transports.completeness import with_share
 from vime.runtime.transports.endpoint import Endpoint
 from vime.spec.job_file import JobFile
 from vime.spec.loading.loader import load
@@ -23,11 +24,11 @@ TARGET = 299
 def measure(folder: Path) -> Iterator[Figure]:
     num_tensors, sizes = in_new_process(broadcast_sizes, JobFile.of(load(SPEC).job))
     basis = f"{num_tensors:,} tensors, {sum(sizes) / 1e9:.1f} GB, at most {max(sizes) / 1e6:.0f} MB at once"
-    yield Figure.at_most("Qwen3-30B-A3B: broadcasts in a weight update", len(sizes), TARGET, basis)
+    yield Figure.at_most("Qwen3-30B-A3B: a sender's broadcasts in a weight update", len(sizes), TARGET, basis)
 
 
 def broadcast_sizes(compiled: JobFile) -> tuple[int, list[int]]:
-    """The number of tensors, and the bytes of each broadcast. Mocks take the place of the NPU, HCCL and an engine."""
+    """One sender's number of tensors, and the bytes of each broadcast. The NPU, HCCL and an engine are mocks."""
     assert compiled.job.model.shape
     tensors, sizes = empty_checkpoint(compiled.job.model.shape), []
     with mock.patch.dict(sys.modules, torch_npu=mock.Mock()):
@@ -36,8 +37,10 @@ def broadcast_sizes(compiled: JobFile) -> tuple[int, list[int]]:
         sender = HcclBroadcast(compiled, rank=0)
         sender.group = mock.Mock(broadcast=lambda tensor, src, stream: sizes.append(tensor.nbytes))
         sender.engines = [mock.Mock(Endpoint)]
-        sender.send(tensors)
-    return len(tensors), sizes
+        sender.team = mock.Mock(gather=lambda fields: [fields])
+        own = with_share({name: list(tensor.shape) for name, tensor in tensors}, sender.shares[0])
+        sender.send((name, tensor) for name, tensor in tensors if name in own)
+    return len(own), sizes
 
 
 def empty_checkpoint(shape: Architecture) -> list[tuple[str, Tensor]]:

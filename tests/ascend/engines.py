@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 import vllm.v1.worker.gpu_worker  # before the stand-in, which transformers would take for an NPU
 from vllm.config.weight_transfer import WeightTransferConfig
+from vllm.model_executor.layers.fused_moe.expert_map_manager import determine_expert_map
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
@@ -148,12 +149,41 @@ class Model(torch.nn.Module):
             getattr(parameter, "weight_loader", default_weight_loader)(parameter, weight)
 
 
+class ExpertLayer(torch.nn.Module):
+    """One expert-parallel worker's experts, which load as in vLLM's Qwen3-MoE."""
+
+    NUM_EXPERTS = 4
+
+    def __init__(self, worker, num_workers=2, placement="linear"):
+        super().__init__()
+        count, places, _ = determine_expert_map(num_workers, worker, self.NUM_EXPERTS, placement)
+        self.expert_map_manager = SimpleNamespace(expert_map=places)
+        for name, shape in {"w13_weight": (count, 2, 3, HIDDEN), "w2_weight": (count, 1, HIDDEN, 3)}.items():
+            self.register_parameter(name, torch.nn.Parameter(torch.zeros(shape), requires_grad=False))
+            getattr(self, name).weight_loader = self.weight_loader
+        record_metadata_for_reloading(self)
+        # As vLLM-Ascend's process_weights_after_loading leaves them: without the loader.
+        for name, parameter in list(self.named_parameters()):
+            setattr(self, name, torch.nn.Parameter(parameter.data, requires_grad=False))
+
+    def weight_loader(self, param, weight, expert, part):
+        if (place := int(self.expert_map_manager.expert_map[expert])) >= 0:
+            param.data[place, part].copy_(weight)
+
+    def load_weights(self, weights):
+        parameters = dict(self.named_parameters())
+        for name, weight in weights:
+            *_, expert, kind, _ = name.split(".")
+            parameter = parameters["w2_weight" if kind == "down_proj" else "w13_weight"]
+            parameter.weight_loader(parameter, weight, int(expert), int(kind == "up_proj"))
+
+
 def values(model):
     return {name: parameter.tolist() for name, parameter in model.named_parameters()}
 
 
-def load_worker(is_repaired, backend=None, rank=0, model=None):
-    """Ours, or else vLLM-Ascend's own."""
+def load_worker(is_repaired, backend=None, rank=0, model=None, replica=0):
+    """Ours, or else vLLM-Ascend's own. `replica` is its data-parallel index."""
     device = torch.device("npu", torch.npu.current_device())
     if model is None:
         with device:
@@ -177,7 +207,7 @@ def load_worker(is_repaired, backend=None, rank=0, model=None):
     worker.vllm_config = SimpleNamespace(
         model_config=worker.model_config,
         quant_config=None,
-        parallel_config=SimpleNamespace(data_parallel_index=0, world_size=2, rank=rank),
+        parallel_config=SimpleNamespace(data_parallel_index=replica, world_size=1 if replica else 2, rank=rank),
         weight_transfer_config=WeightTransferConfig(**backend or {"backend": "hccl"}),
     )
     with mock.patch.object(stock, "set_current_vllm_config"):

@@ -37,7 +37,7 @@ def all_uses():
 
 
 def test_the_wheels_have_every_name_and_signature_that_we_use():
-    assert {"npu_fusion_attention", "ipc_collect", "trainer_init", "get_ip"} < {u.path[-1] for u in all_uses()}
+    assert {"npu_fusion_attention", "ipc_collect", "PyHcclCommunicator", "get_ip"} < {u.path[-1] for u in all_uses()}
     assert sorted(filter(None, map(problem, all_uses()))) == []
 
 

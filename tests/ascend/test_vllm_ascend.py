@@ -28,21 +28,15 @@ def of_workers(states, part):
 
 
 @pytest.mark.parametrize("placement", ["decoupled", "colocated"])
-def test_every_worker_loads_every_update(run, placement, tmp_path):
-    (first, first_sent), (second, second_sent) = run("transfer", placement, tmp_path)
+@pytest.mark.parametrize("has_experts", [False, True], ids=["everything", "own experts"])
+def test_every_worker_loads_every_update(run, placement, has_experts, tmp_path):
+    (first, first_sent), (second, second_sent) = run("transfer", placement, tmp_path, None, has_experts)
     assert first_sent != second_sent
-    assert (of_workers(first, "values"), of_workers(second, "values")) == ([first_sent] * 4, [second_sent] * 4)
-
-
-@pytest.mark.parametrize(("is_repaired", "num_streams"), [(True, 0), pytest.param(False, 4, marks=pytest.mark.slow)])
-def test_tensors_are_packed_as_vllm_ascend_packs_them_and_our_worker_takes_no_streams(
-    run, tmp_path, is_repaired, num_streams
-):
-    (states, sent), _ = run("transfer", "decoupled", tmp_path, None, is_repaired)
-    assert of_workers(states, "values") == [sent] * 4
-    # The embedding is a bucket. The other is cut once it has the norm and both of the experts' matrices.
-    assert of_workers(states, "broadcasts") == [(512, 8 + 192 + 96, 12)] * 4
-    assert of_workers(states, "num_streams") == [num_streams] * 4
+    assert (of_workers(first, "values"), of_workers(second, "values")) == (first_sent, second_sent)
+    assert of_workers(first, "num_streams") == [0] * 4
+    if placement == "decoupled":  # a broadcast for each bucket, of at most 250 bytes or one tensor
+        sizes = (5 * 48, 48) if has_experts else (512, 8 + 192, 96 + 12)
+        assert of_workers(first, "broadcasts") == [sizes] * 4
 
 
 @pytest.mark.parametrize("field", ["tensor_sizes", pytest.param("is_checkpoint_format", marks=pytest.mark.slow)])
@@ -73,10 +67,16 @@ def test_a_tokens_operators_grow_with_the_requests_and_change_streams_only_witho
     assert many - few == 254 and num_switches == 1
 
 
-def test_parallel_experts_take_a_broadcast_only_with_our_repairs(run):
-    assert run("update_parallel_experts", True) == {"weight": [1] * 4}
+def test_a_worker_passes_over_other_workers_experts_only_with_our_repairs(run):
+    assert run("update_parallel_experts", True) == [[[1], [2]]] * 2
     with pytest.raises(AttributeError, match="weight_loader"):
         run("update_parallel_experts", False)
+
+
+def test_a_worker_that_would_not_be_sent_its_experts_refuses_to_connect(run):
+    run("connect_with_placement", "linear")
+    with pytest.raises(ValueError, match="holds other experts than weight sync would send"):
+        run("connect_with_placement", "round_robin")
 
 
 def test_vllm_takes_our_arguments(run, tmp_path):

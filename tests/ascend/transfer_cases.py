@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import multiprocessing
 import os
 import pkgutil
@@ -13,7 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from tests.ascend.engines import AscendWorker, Hccl, Model, load_worker, values
+from tests.ascend.engines import HIDDEN, AscendWorker, ExpertLayer, Hccl, Model, load_worker, values
 from tests.ascend.jobs import ascend_job
 from tests.support.ranks import free_port
 from vime.runtime.devices.ascend.device import AscendDevice
@@ -21,6 +22,9 @@ from vime.runtime.devices.ascend.vllm import vllm_launch
 from vime.runtime.engines import vllm as vllm_engine
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.engines.vllm_plugin.serve import parse
+from vime.runtime.trainers.experts import with_experts
+from vime.runtime.trainers.fsdp.export import export
+from vime.runtime.trainers.fsdp.shards import ShardedWeight
 from vime.runtime.transports.endpoint import Endpoint
 from vime.spec.planning.environment import node_variables
 
@@ -62,12 +66,18 @@ def call_all(processes, method, **keywords):
     return [results[each.pipe] for each in processes]
 
 
-def start_worker(compiled, engine, rank, is_repaired):
+def start_worker(compiled, engine, rank):
+    """With expert parallelism, it holds only a layer of experts, and is a data-parallel replica."""
     launch = vllm_launch(compiled.job, engine)
     os.environ.update(launch.env | vllm_engine.command(compiled, engine, "127.0.0.1", launch)[1])
     torch.npu.set_device(rank)
     assert pkgutil.resolve_name(":".join(launch.vllm_args["worker_cls"].rsplit(".", 1))) is AscendWorker
-    worker = load_worker(is_repaired, launch.vllm_args["weight_transfer_config"], rank)
+    backend = launch.vllm_args["weight_transfer_config"]
+    if compiled.job.rollout.expert_parallel:
+        with torch.device("npu", rank):
+            worker = load_worker(True, backend, model=ExpertLayer(rank), replica=rank)
+    else:
+        worker = load_worker(True, backend, rank)
     torch.npu.Stream = mock.Mock(wraps=torch.npu.Stream)
     return worker
 
@@ -80,7 +90,7 @@ def start_rank(compiled, rank):
     store = dist.FileStore(f"{os.environ['TEST_FOLDER']}/trainer", len(ranks))
     dist.init_process_group(device.collective, store=store, rank=rank, world_size=len(ranks))
     transport = device.transport(rank)
-    transport.bucket_bytes = 250  # less than the embedding, and than the experts' block
+    transport.bucket_bytes = 250  # less than the embedding, and than a worker's experts
     return transport
 
 
@@ -108,20 +118,45 @@ def send_model(transport, seed):
     transport.send((f"model.{name}", tensor.npu()) for name, tensor in Model(seed).named_parameters())
 
 
+def stacked_experts(seed):
+    torch.manual_seed(seed)
+    count = ExpertLayer.NUM_EXPERTS
+    return {"gate_up_proj": torch.randn(count, 6, HIDDEN), "down_proj": torch.randn(count, HIDDEN, 3)}
+
+
+def send_experts(transport, seed):
+    """Through FSDP's export. With six ranks, four hold one expert each."""
+    device, length = torch.device("npu"), math.ceil(ExpertLayer.NUM_EXPERTS / dist.get_world_size())
+    weights = [
+        ShardedWeight(f"mlp.experts.{kind}", stack.shape, stack.dtype, stack[dist.get_rank() * length :][:length].npu)
+        for kind, stack in stacked_experts(seed).items()
+    ]
+    transport.send(with_experts(export(weights, device, copy=True), transport.shares, device))
+
+
+def expected_values(seed, has_experts):
+    """What each of an engine's two workers should hold."""
+    if not has_experts:
+        return [values(Model(seed))] * 2
+    gate_up, down = stacked_experts(seed).values()
+    halves = zip(gate_up.unflatten(1, (2, 3)).chunk(2), down.unsqueeze(1).chunk(2), strict=True)
+    return [{"w13_weight": w13.tolist(), "w2_weight": w2.tolist()} for w13, w2 in halves]
+
+
 def state_of(worker):
     loaded = values(worker.model_runner.model)
     return {"values": loaded, "broadcasts": Hccl.broadcast_sizes, "num_streams": torch.npu.Stream.call_count}
 
 
-def transfer(placement, folder, misspelt=None, is_repaired=True):
-    """The state of four workers after each of two updates, and what was sent."""
+def transfer(placement, folder, misspelt=None, has_experts=False):
+    """The state of four workers after each of two updates, and what they should hold."""
     os.environ["TEST_FOLDER"] = str(folder)
-    compiled = ascend_job(placement, {"model.path": folder})
+    compiled = ascend_job(placement, {"model.path": folder, "rollout.expert_parallel": has_experts})
     layout = compiled.layout
     ports = layout.ports.model_copy(update={"weight_sync": free_port()})
     compiled = compiled.model_copy(update={"layout": layout.model_copy(update={"ports": ports})})
     ranks = [Process(start_rank, compiled, rank) for rank in range(len(layout.trainer))]
-    engines = [[Process(start_worker, compiled, each, rank, is_repaired) for rank in (0, 1)] for each in layout.engines]
+    engines = [[Process(start_worker, compiled, each, rank) for rank in (0, 1)] for each in layout.engines]
     servers = [HTTPServer(("127.0.0.1", 0), Routes) for _ in engines]
     for server, workers in zip(servers, engines, strict=True):
         server.workers = workers
@@ -132,8 +167,8 @@ def transfer(placement, folder, misspelt=None, is_repaired=True):
 
     async def update(seed):
         async with EnginePool(endpoints) as pool, pool.updating(1):
-            call_all(ranks, send_model, seed=seed)
-        return call_all(workers, state_of), values(Model(seed))
+            call_all(ranks, send_experts if has_experts else send_model, seed=seed)
+        return call_all(workers, state_of), expected_values(seed, has_experts) * 2
 
     try:
         call_all(ranks, "connect", engines=endpoints)
@@ -149,11 +184,8 @@ def transfer(placement, folder, misspelt=None, is_repaired=True):
 
 def open_group_without_the_library():
     compiled = ascend_job()
-    with (
-        mock.patch("vllm_ascend.distributed.device_communicators.pyhccl.HCCLLibrary", side_effect=OSError),
-        mock.patch("vllm.distributed.utils.create_tcp_store"),
-    ):
-        AscendDevice(compiled, "local").transport(0).open_group("127.0.0.1", 0, 2)
+    with mock.patch("vllm_ascend.distributed.device_communicators.pyhccl.HCCLLibrary", side_effect=OSError):
+        AscendDevice(compiled, "local").transport(0).open_group(dist.HashStore(), 2)
 
 
 def arguments_for(compiled):

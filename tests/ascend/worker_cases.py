@@ -6,13 +6,13 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
-from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.v1.sample.logits_processor import LogitsProcessors
 from vllm.v1.sample.metadata import SamplingMetadata
 
-from tests.ascend.engines import HIDDEN, load_worker, stock_sampler, values
+from tests.ascend.engines import HIDDEN, ExpertLayer, load_worker, stock_sampler
 from tests.ascend.npu import seeded
 from vime.runtime.transports.vllm_api import sending
+from vime.spec.planning.shares import Share
 
 
 def after_sleep(is_repaired):
@@ -78,31 +78,23 @@ def cost_of_a_token(is_repaired, num_requests):
     return launches.count, switch.call_count
 
 
-class FirstExpert(torch.nn.Module):
-    """The first of two expert-parallel workers, which loads as vLLM's Qwen3-MoE does."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(HIDDEN), requires_grad=False)
-        self.weight.weight_loader = lambda param, value, expert: expert == 0 and param.data.copy_(value)
-        record_metadata_for_reloading(self)
-        # As vLLM-Ascend's process_weights_after_loading leaves it: without the loader.
-        self.weight = torch.nn.Parameter(self.weight.data, requires_grad=False)
-
-    def load_weights(self, weights):
-        parameter = self.weight
-        for name, weight in weights:
-            parameter.weight_loader(parameter, weight, int(name))
-
-
 def update_parallel_experts(is_repaired):
-    """Each of two experts comes in a broadcast of its own."""
+    """The first of two workers is sent all experts, each matrix in a bucket of its own. Returns what it then holds."""
     with torch.device("npu"):
-        worker = load_worker(is_repaired, model=FirstExpert())
-    sent = iter([1, 2])
-    group = SimpleNamespace(broadcast=lambda tensor, src, stream=None: tensor.view(torch.float32).fill_(next(sent)))
-    worker.weight_transfer_engine.model_update_group = group
+        worker = load_worker(is_repaired, model=ExpertLayer(worker=0))
     worker.start_weight_update()
-    worker.update_weights(sending.hccl_fields([(name, torch.zeros(HIDDEN)) for name in "01"], buffer_bytes=1))
+    for expert in range(ExpertLayer.NUM_EXPERTS):
+        fill = SimpleNamespace(broadcast=lambda tensor, value=expert + 1, **_: tensor.view(torch.float32).fill_(value))
+        worker.weight_transfer_engine.model_update_group = fill
+        for kind, shape in {"gate": (3, HIDDEN), "up": (3, HIDDEN), "down": (HIDDEN, 3)}.items():
+            bucket = [(f"mlp.experts.{expert}.{kind}_proj.weight", torch.zeros(shape))]
+            worker.update_weights(sending.tensor_fields(bucket))
     worker.finish_weight_update()
-    return values(worker.model_runner.model)
+    return [[each.unique().tolist() for each in stack.cpu()] for stack in worker.model_runner.model.parameters()]
+
+
+def connect_with_placement(placement):
+    """The first of two colocated workers, which is to be sent the first half of the experts."""
+    with torch.device("npu"):
+        worker = load_worker(True, {"backend": "npu_ipc"}, model=ExpertLayer(0, placement=placement))
+    worker.init_weight_transfer_engine(**sending.connect_body([Share(0, 1, 2), Share(1, 1, 2)]))

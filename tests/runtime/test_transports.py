@@ -15,12 +15,14 @@ from tests.support.specs import make_job_file
 from vime.runtime.models.checkpoint import trained_shapes
 from vime.runtime.system.errors import JobError
 from vime.runtime.transports import gloo, shared_memory
-from vime.runtime.transports.base import buckets
-from vime.runtime.transports.completeness import whole_model
+from vime.runtime.transports.base import buckets, packed
+from vime.runtime.transports.completeness import whole_model, with_share
 from vime.runtime.transports.endpoint import Endpoint
 from vime.runtime.transports.receiver import join_sender, receive_bucket
-from vime.runtime.transports.vllm_api.sending import own_fields
+from vime.runtime.transports.rendezvous import Seat
+from vime.runtime.transports.vllm_api.sending import SHARE, own_fields
 from vime.spec.planning.layout import EngineLayout, Slot
+from vime.spec.planning.shares import Share
 
 WEIGHTS = {
     "model.embed_tokens.weight": torch.arange(32.0).reshape(8, 4),
@@ -39,11 +41,18 @@ def test_buckets_fill_up_to_the_limit():
     assert bucket_names("ab", limit=1) == [["a"], ["b"]]
 
 
-def test_buckets_never_part_what_vllm_fuses():
-    attention = [f"layers.0.self_attn.{part}.weight" for part in ("k_proj", "o_proj", "q_proj", "v_proj")]
-    experts = [f"layers.0.mlp.experts.{i}.{part}_proj.weight" for i in (0, 1) for part in ("gate", "down")]
-    next_layer = ["layers.1.mlp.gate_proj.weight", "layers.1.mlp.up_proj.weight"]
-    assert bucket_names(attention + experts + next_layer, limit=1) == [attention, experts, next_layer]
+def test_a_tensor_that_fills_a_bucket_leaves_before_the_next_is_gathered():
+    tensors = iter([("large", torch.zeros(3)), ("next", torch.zeros(1))])
+    assert [name for name, _ in next(buckets(tensors, limit=8))] == ["large"]
+    assert next(tensors)[0] == "next"
+
+
+def test_a_packed_bucket_can_be_viewed_in_each_tensors_type():
+    tensors = {"odd": torch.ones(3, dtype=torch.bfloat16), "bias": torch.arange(2.0)}
+    [bucket] = buckets(tensors.items())
+    parts = packed(bucket).split([tensor.nbytes for _, tensor in bucket])
+    viewed = {name: part.view(tensor.dtype) for (name, tensor), part in zip(bucket, parts, strict=True)}
+    torch.testing.assert_close(viewed, tensors)
 
 
 class Engine(HTTPServer):
@@ -67,7 +76,9 @@ class Routes(BaseHTTPRequestHandler):
             engine.num_updates += 1
             at_once(lambda worker: engine.load(worker, **own_fields(body["update_info"], worker)), len(engine.workers))
         else:
-            engine.groups = at_once(lambda worker: join_sender(body["init_info"], worker), len(engine.workers))
+            own = [own_fields(body["init_info"], worker) for worker in range(len(engine.workers))]
+            engine.shares = [Share(*fields.pop(SHARE, ())) for fields in own]
+            engine.groups = at_once(lambda worker: join_sender(own[worker]), len(own))
         self.send_response(200)
         self.end_headers()
 
@@ -87,13 +98,14 @@ def engines(monkeypatch):
         server.server_close()
 
 
-def two_engines_of_two_devices(placement):
+def two_engines_of_two_devices(placement, changes=None):
     compiled = make_job_file(
         {
             "placement": placement,
             "cluster.devices_per_node": 4 if placement == "colocated" else 8,
             "rollout.devices_per_engine": 2,
         }
+        | (changes or {})
     )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         ports = compiled.layout.ports.model_copy(update={"weight_sync": probe.getsockname()[1]})
@@ -115,9 +127,26 @@ def test_every_worker_gets_every_tensor_and_every_rank_drains_its_export(engines
 
     assert at_once(run_rank, 4) == [[]] * 4
     for engine in engines:
-        assert engine.num_updates == 3
+        assert engine.num_updates == len(WEIGHTS)
         for received in engine.workers:
             torch.testing.assert_close(received, WEIGHTS, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("placement", "kind"), TRANSPORTS)
+def test_with_expert_parallelism_each_worker_gets_only_its_senders_tensors(engines, placement, kind):
+    compiled = two_engines_of_two_devices(placement, {"rollout.expert_parallel": True})
+
+    def run_rank(rank):
+        transport = kind(compiled, rank, bucket_bytes=1)
+        transport.connect([engine.endpoint for engine in engines])
+        share = transport.shares.get(rank)
+        transport.send((f"expert {number}", torch.tensor([rank])) for number in (share.experts(4) if share else ()))
+
+    at_once(run_rank, 4)
+    senders = [(0, 1), (2, 3)] if placement == "colocated" else [(0, 2), (0, 2)]
+    for engine, (first, second) in zip(engines, senders, strict=True):
+        assert engine.workers == [{"expert 0": first, "expert 1": first}, {"expert 2": second, "expert 3": second}]
+        assert [share.experts(4) for share in engine.shares] == [range(2), range(2, 4)]
 
 
 @pytest.mark.parametrize(("placement", "kind"), TRANSPORTS)
@@ -134,7 +163,7 @@ def test_a_sender_holds_one_bucket_at_a_time(engines, placement, kind):
     transport = kind(two_engines_of_two_devices(placement), 0, bucket_bytes=4 * 4)
     transport.connect([engine.endpoint for engine in engines])
     transport.send(export())
-    assert 4 < max(counts) <= 6  # a bucket, the tensor that did not fit, and the one being made
+    assert 4 <= max(counts) <= 5  # a bucket, and the tensor being made
 
 
 def test_the_next_bucket_is_gathered_while_the_engines_load_the_last(engines):
@@ -186,7 +215,7 @@ def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(JobError, match=rf"127.0.0.1:{port} .*cluster.ports.base"):
-            gloo.join_group("127.0.0.1", port, 0, 1)
+            Seat("127.0.0.1", port, num_groups=1, group=0, size=1, rank=0).open_store()
 
 
 def write_checkpoint(folder, tied):
@@ -221,6 +250,14 @@ def test_a_whole_model_passes_without_its_tied_output_matrix(tmp_path):
 def test_anything_but_the_whole_model_is_refused(tmp_path, extra, complaint):
     with pytest.raises(JobError, match=complaint):
         list(whole_model([*WEIGHTS.items(), *extra], trained_shapes(write_checkpoint(tmp_path, tied=False)), tmp_path))
+
+
+def test_a_sender_must_have_exactly_its_share_of_the_experts(tmp_path):
+    names = ["mlp.shared_experts.up_proj.weight", *(f"mlp.experts.{number}.up_proj.weight" for number in range(4))]
+    shapes = with_share({name: [1] for name in names}, Share(1, 1, 2))
+    assert list(shapes) == [names[0], *names[3:]]
+    with pytest.raises(JobError, match=r"experts\.1\.up_proj\.weight is not in it"):
+        list(whole_model([(name, torch.zeros(1)) for name in names[2:]], shapes, tmp_path))
 
 
 def test_a_model_without_safetensors_is_refused(tmp_path):

@@ -16,7 +16,7 @@ from pathlib import Path
 from vime.runtime.devices import device_of
 from vime.runtime.models.checkpoint import trained_shapes
 from vime.runtime.trainers.rank import TrainerRank
-from vime.runtime.transports.completeness import whole_model
+from vime.runtime.transports.completeness import whole_model, with_share
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preload"])
@@ -57,12 +57,15 @@ class ThreadedSenders:
         self.transports = [device_of(compiled, slot.node).transport(rank) for rank, slot in ranks]
         for transport in self.transports:
             transport.bucket_bytes = bucket_bytes
-        self._each(lambda transport: transport.connect(endpoints))
+        self._each(lambda _, transport: transport.connect(endpoints))
 
     def send(self, weights, checked=True):
-        def send(transport):
-            tensors = weights.items()
-            transport.send(whole_model(tensors, trained_shapes(self.folder), self.folder) if checked else tensors)
+        shapes = trained_shapes(self.folder)
+
+        def send(rank, transport):
+            expected = with_share(shapes, transport.shares.get(rank))
+            tensors = [(name, tensor) for name, tensor in weights.items() if name in expected or name not in shapes]
+            transport.send(whole_model(tensors, expected, self.folder) if checked else tensors)
 
         self._each(send)
 
@@ -70,14 +73,14 @@ class ThreadedSenders:
         """Raises the first error. The ranks that it leaves waiting are daemons."""
         results = queue.Queue()
 
-        def run(transport):
+        def run(*arguments):
             try:
-                results.put(function(transport))
+                results.put(function(*arguments))
             except Exception as error:
                 results.put(error)
 
-        for transport in self.transports:
-            threading.Thread(target=run, args=(transport,), daemon=True).start()
+        for arguments in enumerate(self.transports):
+            threading.Thread(target=run, args=arguments, daemon=True).start()
         for _ in self.transports:
             if error := results.get(timeout=DEADLINE):
                 raise error

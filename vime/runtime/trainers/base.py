@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from vime.runtime.trainers.checkpoint.planners import Block
+    from vime.runtime.trainers.experts import Experts
     from vime.runtime.trainers.offload import Offloader
 
 Residency = Literal["everything", "weights", "nothing"]  # what a trainer keeps on its device
-Export = Iterator[tuple[str, "Tensor"]]
+Export = Iterator["tuple[str, Tensor] | Experts"]
 
 
 class Trainer(Protocol):
@@ -36,10 +37,14 @@ class Trainer(Protocol):
         """Makes one optimizer step. If the gradient is not finite, the weights are left as they were."""
 
     def export(self) -> Export:
-        """Yields the unsharded weights in the model's dtype, one at a time, under their Hugging Face names.
+        """Yields the weights in the model's dtype, one at a time, under their Hugging Face names.
 
-        Every rank gets them all, and must iterate to the end. A tied output matrix is left out.
+        Routed experts stay where they are, as `Experts`. Every rank gets each other weight whole, and must iterate to
+        the end. A tied output matrix is left out.
         """
+
+    def adapters(self) -> dict[str, "Tensor"]:
+        """With LoRA, the adapters' matrices whole and on the host, under peft's names. Every rank gets them."""
 
     def blocks(self) -> list["Block"]:
         """This rank's part of a checkpoint: weights and optimizer state, in a form that any other layout can load.

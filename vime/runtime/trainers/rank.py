@@ -3,7 +3,7 @@
 import gc
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from vime.runtime.algorithm.functions import POLICY_LOSS
 from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import Floats, MicroBatch, UpdateResult
 from vime.runtime.devices import Device, device_of
+from vime.runtime.models.adapter import write_adapter
 from vime.runtime.models.checkpoint import trained_shapes
 from vime.runtime.models.export import write_model
 from vime.runtime.models.files import model_folder
@@ -23,11 +24,13 @@ from vime.runtime.system.heartbeat import growth_as_progress, report_progress
 from vime.runtime.system.hooks import add_python_path
 from vime.runtime.trainers.base import Residency, Trainer
 from vime.runtime.trainers.checkpoint import save_blocks
-from vime.runtime.transports.completeness import whole_model
+from vime.runtime.trainers.experts import with_experts
+from vime.runtime.transports.completeness import whole_model, with_share
 from vime.runtime.transports.endpoint import Endpoint
 from vime.runtime.transports.rendezvous import collective_timeout, open_store
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
+from vime.spec.planning.shares import Share
 
 
 def build_trainer(job: Job, device: Device) -> Trainer:
@@ -90,9 +93,11 @@ class TrainerRank:
         with self.trainer.offloader.using("weights", "everything"):
             return self.trainer.update(batches, Loss.of(self.compiled.job), lr)
 
-    def export(self) -> Iterator[tuple[str, Tensor]]:
+    def export(self, shares: Mapping[int, Share] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Yields the weights, with the experts that `shares` has for this rank. By default, every rank gets all."""
+        shares = shares or dict.fromkeys(range(dist.get_world_size()), Share())
         with self.trainer.offloader.using("weights", "weights"):
-            yield from self.trainer.export()
+            yield from with_experts(self.trainer.export(), shares, self.device.torch_device)
 
     def connect(self, engines: list[Endpoint]) -> None:
         self.transport = self.device.transport(self.rank)
@@ -100,8 +105,9 @@ class TrainerRank:
 
     def send_weights(self) -> None:
         report_progress("sending weights to the engines")
-        folder = model_folder(self.compiled.job.model.path)
-        self.transport.send(whole_model(self.export(), trained_shapes(folder), folder))
+        folder, shares = model_folder(self.compiled.job.model.path), self.transport.shares
+        expected = with_share(trained_shapes(folder), shares.get(self.rank))
+        self.transport.send(whole_model(self.export(shares), expected, folder))
 
     def keep_on_device(self, what: Residency) -> None:
         self.trainer.offloader.keep_on_device(what)
@@ -122,11 +128,21 @@ class TrainerRank:
             self.trainer.load(folder)
 
     def write_model(self, folder: Path) -> None:
+        tensors = self.export({0: Share()})
         if self.rank == 0:
             with _writing(folder):
-                write_model(self.export(), self.compiled.job, self.chat_template, folder)
+                write_model(tensors, self.compiled.job, self.chat_template, folder)
         else:
-            deque(self.export(), maxlen=0)
+            deque(tensors, maxlen=0)
+        if self.compiled.job.train.lora:
+            self._write_adapter(folder)
+
+    def _write_adapter(self, folder: Path) -> None:
+        with self.trainer.offloader.using("weights", "weights"):
+            adapters = self.trainer.adapters()
+        if self.rank == 0:
+            with _writing(folder):
+                write_adapter(adapters, self.compiled.job, folder)
 
     def peak_memory(self) -> int:
         return self.device.peak_memory()

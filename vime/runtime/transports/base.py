@@ -1,6 +1,5 @@
 """The Transport protocol, and the bucketing that transports share."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -9,16 +8,15 @@ from torch import Tensor
 
 from vime.runtime.transports.endpoint import Endpoint
 from vime.spec.planning.memory import BUCKET_BYTES
+from vime.spec.planning.shares import Share
 
 NamedTensors = list[tuple[str, Tensor]]
-
-# vLLM fuses parts of these blocks (q, k and v; gate and up; all experts), and keeps each part until the last
-# has arrived. With IPC handles a part is the sender's memory, which is freed with its bucket.
-_WITHIN_BLOCK = re.compile(r"(?:(?<=\.self_attn)|(?<=\.mlp))\..*")
 
 
 class Transport(Protocol):
     """The sending side. Every trainer rank has one, and calls it at the same time."""
+
+    shares: dict[int, Share]  # the ranks that send, each with the experts that it sends besides all other weights
 
     def connect(self, engines: list[Endpoint], first_rank_address: str = "127.0.0.1") -> None:
         """Connects to the engines, once all are up. `engines` is in the layout's order."""
@@ -28,20 +26,38 @@ class Transport(Protocol):
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int = BUCKET_BYTES) -> Iterator[NamedTensors]:
-    """Groups tensors into about `limit` bytes, so that no rank holds a second model. A block is never split."""
+    """Groups tensors into at most `limit` bytes, so that no rank holds a second model. A larger tensor goes alone.
+
+    A bucket may end anywhere. vLLM keeps the parts of a fused layer until the last arrives, so a receiver copies them.
+    """
     bucket: NamedTensors = []
-    size, previous_block = 0, None
+    size = 0
     for name, tensor in tensors:
-        block = _WITHIN_BLOCK.sub("", name)
-        if bucket and size + tensor.nbytes > limit and block != previous_block:
-            yield bucket
+        if bucket and size + tensor.nbytes > limit:
+            yield _aligned(bucket)
             bucket, size = [], 0
         bucket.append((name, tensor.detach().contiguous()))
-        size, previous_block = size + tensor.nbytes, block
+        size += tensor.nbytes
+        del tensor  # or it would outlive its bucket
+        if size >= limit:
+            yield _aligned(bucket)
+            bucket, size = [], 0
     if bucket:
-        yield bucket
+        yield _aligned(bucket)
+
+
+def _aligned(bucket: NamedTensors) -> NamedTensors:
+    """Puts the widest types first. Packed without gaps, each tensor then starts at a multiple of its item size."""
+    bucket.sort(key=lambda item: -item[1].itemsize)
+    return bucket
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """A flat view of a contiguous tensor."""
     return tensor.detach().view(-1).view(torch.uint8)
+
+
+def packed(bucket: NamedTensors) -> Tensor:
+    """A bucket's bytes in one buffer. Each transfer has a cost, and an MoE model has tens of thousands of tensors."""
+    parts = [as_bytes(tensor) for _, tensor in bucket]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

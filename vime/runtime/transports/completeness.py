@@ -1,11 +1,22 @@
 """Checks that a trainer's weights are exactly those of the engines' checkpoint."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from torch import Tensor
 
 from vime.runtime.system.errors import JobError
+from vime.spec.planning.shares import Share
+
+EXPERT = re.compile(r"\.experts\.(\d+)\.")  # in the name of a routed expert's tensor
+
+
+def with_share(shapes: Mapping[str, list[int]], share: Share | None) -> dict[str, list[int]]:
+    """The tensors that a rank sends: all that belong to no expert, and those of its share's experts."""
+    numbers = {name: int(found[1]) for name in shapes if (found := EXPERT.search(name))}
+    experts = share.experts(max(numbers.values(), default=-1) + 1) if share else ()
+    return {name: shape for name, shape in shapes.items() if name not in numbers or numbers[name] in experts}
 
 
 def whole_model(
@@ -20,6 +31,7 @@ def whole_model(
         if list(tensor.shape) != shape:
             raise _mismatch(folder, f"{name} has the shape {list(tensor.shape)} instead of {shape}")
         yield name, tensor
+        del tensor  # or it would live while the next is gathered
     if missing:
         raise _mismatch(folder, f"they lack {len(missing)} of its tensors, first {min(missing)}")
 

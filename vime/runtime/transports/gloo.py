@@ -1,20 +1,17 @@
 """Weight broadcast over gloo. Tensors go one by one: on a CPU, packing them costs as much as it saves."""
 
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from vime.runtime.transports.base import NamedTensors
 from vime.runtime.transports.broadcast import Broadcast
-from vime.runtime.transports.rendezvous import open_store
-
-TIMEOUT = timedelta(minutes=5)
+from vime.runtime.transports.rendezvous import SYNC_TIMEOUT
 
 
-def join_group(address: str, port: int, rank: int, world_size: int) -> Any:
-    """Joins the weight-sync group. It is separate from the default groups of the trainer and of each engine."""
-    return dist.ProcessGroupGloo(open_store(address, port, rank, world_size, TIMEOUT), rank, world_size, TIMEOUT)
+def join_group(store: dist.Store, rank: int, size: int) -> Any:
+    """Joins a weight-sync group. It is separate from the default groups of the trainer and of each engine."""
+    return dist.ProcessGroupGloo(store, rank, size, SYNC_TIMEOUT)
 
 
 def broadcast(group: Any, bucket: NamedTensors) -> None:
@@ -29,8 +26,8 @@ def broadcast(group: Any, bucket: NamedTensors) -> None:
 
 
 class GlooBroadcast(Broadcast):
-    def open_group(self, address: str, port: int, world_size: int) -> None:
-        self.group = join_group(address, port, 0, world_size)
+    def open_group(self, store: dist.Store, size: int) -> None:
+        self.group = join_group(store, 0, size)
 
     def broadcast(self, bucket: NamedTensors) -> None:
         broadcast(self.group, bucket)

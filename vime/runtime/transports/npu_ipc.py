@@ -7,12 +7,11 @@ than its buffer. Here an engine gets only its own, and a buffer is as large as i
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 import torch_npu
 from torch.multiprocessing import reductions
 
 from vime.runtime.system.environment import own_address, visible_id
-from vime.runtime.transports.base import NamedTensors, as_bytes
+from vime.runtime.transports.base import NamedTensors, packed
 from vime.runtime.transports.handles import Handles
 from vime.runtime.transports.vllm_api import sending
 
@@ -20,9 +19,8 @@ from vime.runtime.transports.vllm_api import sending
 class NpuIpcHandles(Handles):
     @contextmanager
     def shared(self, bucket: NamedTensors) -> Iterator[sending.Body]:
-        # One handle for all: each costs a driver call, and an MoE model has tens of thousands of tensors.
-        packed = torch.cat([as_bytes(tensor) for _, tensor in bucket])
+        buffer = packed(bucket)
         torch_npu.npu.synchronize()
-        _, handle = reductions.reduce_tensor(packed)  # torch-npu patches this function
+        _, handle = reductions.reduce_tensor(buffer)  # torch-npu patches this function
         device = visible_id(self.compiled.layout.trainer[self.rank].device)
         yield sending.npu_ipc_fields(bucket, handle, own_address(), device)

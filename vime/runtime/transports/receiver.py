@@ -7,15 +7,15 @@ import torch
 
 from vime.runtime.transports import gloo, shared_memory
 from vime.runtime.transports.base import NamedTensors
-from vime.runtime.transports.vllm_api.sending import Group
+from vime.runtime.transports.rendezvous import Seat
 
 
-def join_sender(init_info: Mapping[str, Any], worker_rank: int = 0) -> Any:
-    """Joins the trainer's broadcast group. A colocated engine has none."""
+def join_sender(init_info: Mapping[str, Any]) -> Any:
+    """Joins a sender's broadcast group. A colocated engine has none."""
     if not init_info:
         return None
-    group = Group(**init_info)
-    return gloo.join_group(group.master_address, group.master_port, group.rank_offset + worker_rank, group.world_size)
+    seat = Seat(**init_info)
+    return gloo.join_group(seat.open_store(), seat.rank, seat.size)
 
 
 def receive_bucket(update: Mapping[str, Any], group: Any, into: Mapping[str, torch.Tensor]) -> NamedTensors:

@@ -1,20 +1,19 @@
 """Colocated placement on a CPU: weight transfer through shared memory."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vime.runtime.system.storage import memory_file
 from vime.runtime.transports.base import NamedTensors, as_bytes
 from vime.runtime.transports.handles import Handles
 from vime.runtime.transports.vllm_api import sending
-from vime.spec.planning.layout import EngineLayout, Slot
+from vime.spec.planning.layout import Slot
 
 
 class SharedMemoryHandles(Handles):
-    def sources(self, engine: EngineLayout) -> Iterable[Slot]:
-        """One copy serves all of an engine's workers on a node."""
-        return [next(first for first in engine.slots if first.node == slot.node) for slot in engine.slots]
+    def can_serve(self, source: Slot, worker: Slot) -> bool:
+        return source.node == worker.node
 
     @contextmanager
     def shared(self, bucket: NamedTensors) -> Iterator[sending.Body]:

@@ -1,30 +1,51 @@
-"""Gathers a sharded policy's weights, under their names in a checkpoint."""
+"""Exports a sharded policy's weights, under their names in a checkpoint."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vime.runtime.models.checkpoint import checkpoint_views
+from vime.runtime.models.checkpoint import expert_matrices, is_stack
+from vime.runtime.trainers.base import Export
+from vime.runtime.trainers.experts import Experts
 from vime.runtime.trainers.fsdp.shards import ShardedWeight
 
 
-@torch.no_grad()
-def export(weights: Iterable[ShardedWeight], device: torch.device, copy: bool) -> Iterator[tuple[str, Tensor]]:
+def export(weights: Iterable[ShardedWeight], device: torch.device, copy: bool) -> Export:
     """With `copy`, no result is a view of a parameter, which offloading frees."""
     for weight in weights:
-        yield from checkpoint_views(weight.name, _gather(weight, device, copy))
+        if is_stack(weight.name):
+            yield _experts(weight, device)
+        else:
+            yield weight.name, _gather(weight, device, copy)
 
 
+@torch.no_grad()
+def _experts(weight: ShardedWeight, device: torch.device) -> Experts:
+    """A stack's rows are experts, so each is whole on one rank."""
+    shard, length = weight.shard(), _shard_length(weight)
+    return Experts(
+        names=expert_matrices(weight.name, 0),
+        holders=[[[expert // length]] for expert in range(weight.shape[0])],
+        part_shape=weight.shape[1:],
+        dtype=weight.dtype,
+        own_part=lambda expert: shard.detach()[expert % length].to(device, weight.dtype),
+    )
+
+
+@torch.no_grad()
 def _gather(weight: ShardedWeight, device: torch.device, copy: bool) -> Tensor:
     num_ranks, shard = dist.get_world_size(), weight.shard()
     if num_ranks == 1:
         return shard.to(device, weight.dtype, copy=copy)
-    shard_length = math.ceil(weight.shape[0] / num_ranks)
-    padded = torch.empty(shard_length, *shard.shape[1:], dtype=weight.dtype, device=device)
+    padded = torch.empty(_shard_length(weight), *shard.shape[1:], dtype=weight.dtype, device=device)
     padded[: len(shard)] = shard
-    whole = padded.new_empty(shard_length * num_ranks, *shard.shape[1:])
-    dist.all_gather(list(whole.chunk(num_ranks)), padded)
+    whole = padded.new_empty(len(padded) * num_ranks, *shard.shape[1:])
+    dist.all_gather_into_tensor(whole, padded)  # into a list, HCCL would go through a further copy of the whole
     return whole[: weight.shape[0]]
+
+
+def _shard_length(weight: ShardedWeight) -> int:
+    return math.ceil(weight.shape[0] / dist.get_world_size())

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import base64
 import pickle
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from vime.runtime.system.errors import JobError
+from vime.spec.planning.shares import Share
+
 if TYPE_CHECKING:
+    from torch.distributed import Store
+
     from vime.runtime.transports.base import NamedTensors
+    from vime.runtime.transports.rendezvous import Seat
 
 Body = dict[str, Any]
 
@@ -19,46 +25,30 @@ UPDATE = "/update_weights"
 FINISH = "/finish_weight_update"
 
 START_BODY = {"is_checkpoint_format": True}  # tensors have Hugging Face's names and shapes
+# vime's own fields, which its workers remove.
+SHARE = "share"
 _BY_WORKER = "by_worker"
 
 
-@dataclass
-class Group:
-    """The broadcast group that an engine joins. The sender is rank 0."""
-
-    master_address: str
-    master_port: int
-    rank_offset: int  # the rank of the engine's first worker
-    world_size: int
-
-
-def connect_body(group: Group | None = None) -> Body:
-    """The body for CONNECT. A colocated engine joins no group."""
-    return {"init_info": asdict(group) if group else {}}
+def connect_body(shares: Sequence[Share], seats: Sequence[Seat] = ()) -> Body:
+    """The body for CONNECT, from each worker's share and seat. A colocated worker joins no group."""
+    by_worker = [asdict(seat) for seat in seats] or [{} for _ in shares]
+    for fields, share in zip(by_worker, shares, strict=True):
+        if share != Share():
+            fields[SHARE] = share
+    return {"init_info": _for_workers(by_worker)}
 
 
-def open_hccl_group(address: str, port: int, world_size: int) -> Any:
-    """Joins as the sender, and returns vLLM-Ascend's communicator."""
-    # Imported here, since only the sending rank needs vLLM.
-    from vllm_ascend.distributed.weight_transfer.hccl_engine import HCCLWeightTransferEngine
+def join_hccl_group(store: Store, rank: int, size: int, device: int) -> Any:
+    """Returns vLLM-Ascend's communicator. Its own way to make one would take a port for each group."""
+    # Imported here, since only the ranks that send need vLLM.
+    from vllm.distributed.utils import StatelessProcessGroup
+    from vllm_ascend.distributed.device_communicators.pyhccl import PyHcclCommunicator
 
-    group = {"master_address": address, "master_port": port, "world_size": world_size}
-    return HCCLWeightTransferEngine.trainer_init(group)
-
-
-def hccl_fields(bucket: NamedTensors, buffer_bytes: int) -> Body:
-    """The fields for a bucket that is broadcast in `packed_runs`."""
-    return tensor_fields(bucket) | {"packed": True, "packed_buffer_size_bytes": buffer_bytes}
-
-
-def packed_runs(sizes: Sequence[int], buffer_bytes: int) -> Iterator[slice]:
-    """Splits tensors into broadcasts as vLLM does: each ends with the tensor that exceeds `buffer_bytes`."""
-    start = total = 0
-    for stop, size in enumerate(sizes, 1):
-        total += size
-        if total > buffer_bytes or stop == len(sizes):
-            yield slice(start, stop)
-            start, total = stop, 0
+    group = PyHcclCommunicator(StatelessProcessGroup(rank, size, store), device)
+    if group.disabled:  # its broadcasts would do nothing, and the engines would load empty tensors
+        raise JobError("vLLM-Ascend cannot load libhccl.so; check cluster.cann_path and HCCL_SO_PATH")
+    return group
 
 
 def npu_ipc_fields(bucket: NamedTensors, handle: Any, address: str, device: int) -> Body:
@@ -90,4 +80,4 @@ def _for_workers(by_worker: Sequence[Body]) -> Body:
 
 def own_fields(fields: Body, worker: int) -> Body:
     """`worker` counts through all of an engine's devices."""
-    return dict(fields[_BY_WORKER][worker]) if _BY_WORKER in fields else fields
+    return dict(fields[_BY_WORKER][worker] if _BY_WORKER in fields else fields)

@@ -1,12 +1,19 @@
-"""Estimates the memory that weight sync needs."""
+"""Estimates the memory that weight sync needs. docs/weight-sync.md explains each term."""
 
+from collections import Counter
+from functools import lru_cache
+from math import ceil
+
+from vime.spec.families.tensors import layer_weights
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.planning.memory.engine import engine_budget, generating
 from vime.spec.planning.memory.phase import DEVICE_OVERHEAD, STATE, Phase, count_parameters, item_size
 from vime.spec.planning.memory.trainer import training
+from vime.spec.planning.shares import worker_shares
 
-BUCKET_BYTES = 512 << 20  # weights are sent in buckets of about this size
+BUCKET_BYTES = 512 << 20  # weights are sent in buckets of at most this size, and a larger tensor alone
+_VOCABULARY_STEP = 64  # vLLM pads the vocabulary to a multiple of this
 
 
 def syncing(job: Job, shape: Architecture) -> Phase:
@@ -15,7 +22,7 @@ def syncing(job: Job, shape: Architecture) -> Phase:
     overhead = DEVICE_OVERHEAD * job.hardware.is_ascend
     if not job.is_colocated:
         state = {part: size for part, size in trainer.parts.items() if part in STATE}
-        sender = Phase.of("sync", {**state, "buffers": buffers, "overhead": overhead})
+        sender = Phase.of("sync", {**state, "buffers": sender_buffers(job, shape), "overhead": overhead})
         receiver = Phase.of("sync", {"engine": engine_budget(job) or 0, "buffers": buffers})
         return max(sender, receiver, key=lambda phase: phase.total)
     parts: dict[str, float] = {
@@ -28,15 +35,63 @@ def syncing(job: Job, shape: Architecture) -> Phase:
 
 
 def update_buffers(job: Job, shape: Architecture) -> int:
-    """The most that weight sync adds on an NPU: a bucket, its copies, and an engine's share of a block."""
+    """The most that weight sync adds on an engine's NPU. Colocated, each process keeps what it has once used."""
+    return worker_buffers(job, shape) + sender_buffers(job, shape) * job.is_colocated
+
+
+def sender_buffers(job: Job, shape: Architecture) -> int:
+    """A trainer rank fills a bucket, and either gathers the next tensor or packs the bucket while that one waits."""
     if not job.is_bundled_on_ascend:
         return 0
-    row = shape.hidden_size * item_size(job)
-    queries, dense = shape.num_attention_heads * shape.head_dim, shape.intermediate_size * shape.has_dense_layers
-    # A bucket that is nearly full still takes the whole of a block.
-    block = row * max(4 * queries, 3 * dense, 3 * shape.num_experts * shape.expert_size)
-    bucket = min(max(row * shape.vocab_size, BUCKET_BYTES + block), count_parameters(shape).total * item_size(job))
-    broadcast = BUCKET_BYTES + row * max(queries, dense, shape.expert_size)
-    copies = 2 * bucket if job.is_colocated else min(bucket, broadcast)
-    # An engine builds a layer beside the old one, and transposes experts into a further copy.
-    return bucket + copies + 2 * block // job.rollout.devices_per_engine
+    bucket, largest = _bucket(job, shape), _largest_matrix(job, shape)
+    num_parts = job.train.devices if job.train.backend == "fsdp" else job.train.parallel.tensor
+    # Beside the whole is this rank's part. Megatron gathers all parts before it joins them.
+    copies = 1 if num_parts == 1 else 1 + 1 / num_parts + (job.train.backend == "megatron")
+    # LoRA merges a part in float32, with a copy of it and a result.
+    merging = _largest_fused(job, shape) / num_parts * (1 + 8 / item_size(job)) * bool(job.train.lora)
+    return ceil(bucket + max(copies * largest, largest + bucket, merging))
+
+
+def worker_buffers(job: Job, shape: Architecture) -> int:
+    """A worker holds a bucket and the parts of an incomplete layer, and then builds that layer beside the old one."""
+    if not job.is_bundled_on_ascend:
+        return 0
+    rollout, bucket = job.rollout, _bucket(job, shape)
+    embedding, fused = _embedding(job, shape), _largest_fused(job, shape)
+    expert = 3 * shape.hidden_size * shape.expert_size * item_size(job)
+    sent = expert * len(worker_shares(job)[0].experts(shape.num_experts))
+    held = expert * shape.num_experts / rollout.devices_per_engine
+    # An embedding with padding never counts as complete, so it stays until the update ends.
+    padded = embedding * (2 - shape.tie_word_embeddings) * bool(shape.vocab_size % _VOCABULARY_STEP)
+    unpacking = max(fused, sent) + bucket * (1 if job.is_colocated else 2)
+    growth = 1 + 1 / rollout.tensor_parallel
+    building = [embedding * growth + bucket * (embedding < bucket), fused * growth + bucket]
+    building += [sent + 2 * held + bucket]  # vLLM-Ascend transposes the experts into a further copy
+    return ceil(padded + max(unpacking, *building))
+
+
+def _bucket(job: Job, shape: Architecture) -> int:
+    return min(BUCKET_BYTES, count_parameters(shape).total * item_size(job))
+
+
+def _largest_matrix(job: Job, shape: Architecture) -> int:
+    return max(_embedding(job, shape), _largest_fused(job, shape))
+
+
+def _embedding(job: Job, shape: Architecture) -> int:
+    return shape.vocab_size * shape.hidden_size * item_size(job)
+
+
+def _largest_fused(job: Job, shape: Architecture) -> int:
+    return _most_fused_elements(shape) * item_size(job)
+
+
+@lru_cache(64)
+def _most_fused_elements(shape: Architecture) -> int:
+    """Trainers and vLLM fuse the input projections of attention, and the gate and up matrices of an MLP."""
+    sizes: Counter[tuple[int, str]] = Counter()
+    for layer in range(shape.num_hidden_layers):
+        for weight in layer_weights(shape, layer):
+            block, _, matrix = weight.name.removesuffix(".weight").rpartition(".")
+            sizes[layer, weight.name if matrix in ("o_proj", "out_proj", "down_proj") else block] += weight.size
+    return max(sizes.values())

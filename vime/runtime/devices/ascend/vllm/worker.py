@@ -1,6 +1,7 @@
 """vLLM-Ascend's worker, with fixes to its sampler, its weight updates and its sleep."""
 
 import os
+from typing import Any
 
 import torch_npu
 from torch import Tensor
@@ -11,19 +12,26 @@ from vllm_ascend.worker.worker import NPUWorker
 
 from vime.runtime.devices.ascend.vllm.sampling import BatchedSampler
 from vime.runtime.devices.vllm_log_probs import report_log_probs_before_truncation
-from vime.runtime.transports.vllm_api.receiving import OwnWeights, load_buckets_at_once
+from vime.runtime.transports.vllm_api.receiving import OwnWeights, expert_layers, receive_whole_buckets
 
 
 class AscendWorker(OwnWeights, NPUWorker):
-    def load_model(self) -> None:
-        super().load_model()
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
         report_log_probs_before_truncation(self.model_runner.sampler)
         # vLLM-Ascend's sampler draws request by request, and the next token's draw can overwrite its result.
         sampler.random_sample = BatchedSampler(self.model_config.seed, self.model_runner.pin_memory)
-        load_buckets_at_once(self)
+        receive_whole_buckets(self)
+        self._keep_expert_loaders()
         # A device's name in a handle starts with this. By default it is the address of the route to the internet.
         npu_ipc_engine.get_ip = lambda: os.environ["VLLM_HOST_IP"]
         self._constants = [(tensor, tensor.to("cpu", copy=True)) for tensor in self._dispatcher_tensors()]
+
+    def _keep_expert_loaders(self) -> None:
+        """vLLM-Ascend drops them. Once a layer is complete, a bucket with other workers' experts would then fail."""
+        for layer in expert_layers(self.model_runner.model):
+            for parameter in (layer.w13_weight, layer.w2_weight):
+                parameter.weight_loader = layer.weight_loader
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         torch_npu.npu.empty_cache()  # an update's buffers would stay beside the cache
