@@ -90,6 +90,8 @@ def _megatron_export(job, shapes):
     """Bridge's own mappings of Megatron's own model. It has one stage, since Bridge asks the others for their names."""
     from vime.runtime.devices.cpu.megatron import prepare
 
+    with META:  # torch lists its factories now. Once they are wrapped, `with META` would miss them, and fill memory
+        torch.empty(0)
     adapter = prepare()
     from megatron.bridge.models.conversion.param_mapping import MegatronParamMapping
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -108,7 +110,7 @@ def _megatron_export(job, shapes):
     provider.perform_initialization, torch.cuda.current_device = False, lambda: META
     provider._pg_collection = ProcessGroupCollection.use_mpu_process_groups()
     with META:
-        gpt = provider.provide().to(META, provider.params_dtype)
+        gpt = provider.provide().to(provider.params_dtype)
     dist.all_gather_object = lambda gathered, own, group=None: gathered.__setitem__(0, own)
     tasks = original.tasks(gpt)
     dist.all_gather_object = lambda gathered, own: gathered.__setitem__(slice(None), _held_by_rank(job, own))

@@ -12,6 +12,7 @@ import torch
 
 from tests.sync_at_scale.live_bytes import LiveBytes
 from tools.fetch_ascend_wheels import sources
+from vime.runtime.models.config import vllm_model_arguments
 
 META = torch.device("meta")
 
@@ -60,7 +61,8 @@ def _model(job, worker):
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     tensor = job.rollout.tensor_parallel
-    config = VllmConfig(ModelConfig(job.model.path, skip_tokenizer_init=True, dtype="bfloat16", enforce_eager=True))
+    arguments = {"skip_tokenizer_init": True, "enforce_eager": True} | vllm_model_arguments(job)
+    config = VllmConfig(ModelConfig(job.model.path, **arguments))
     vars(config.parallel_config).update(
         tensor_parallel_size=tensor,
         data_parallel_size=job.rollout.data_parallel,
