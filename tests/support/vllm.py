@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.engines import running_engines
@@ -15,6 +14,7 @@ from tests.support.models import make_model
 from tests.support.ranks import ThreadedSenders, free_port
 from tests.support.specs import make_job_file
 from vime.runtime.engines.pool import EnginePool
+from vime.runtime.models.checkpoint import Checkpoint
 from vime.runtime.system.environment import SCRATCH_VARIABLE
 
 # Longer than a block of the KV cache, so that the prefix cache has something to keep.
@@ -97,7 +97,7 @@ class Servers:
 
 
 def weights_of(model):
-    return load_file(model / "model.safetensors")
+    return {name: tensor.clone() for name, tensor in Checkpoint(model).trained()}
 
 
 def distributions(model, response):

@@ -3,12 +3,16 @@
 import os
 import re
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from tests.support.ranks import free_port
 from tests.support.vllm import PROMPT, SAMPLING, TOLERANCE, check_updates_in_flight, serving, weights_of
+from vime.runtime.system.environment import ENGINE_STORES_VARIABLE
 from vime.runtime.system.errors import CrashError
 
 pytestmark = pytest.mark.heavy
@@ -73,6 +77,18 @@ def test_data_parallel_ranks_on_two_nodes(tmp_path):
         assert first.log.name == "engine-0.log"
 
 
+def test_a_process_that_vllm_spawns_binds_its_stores():
+    """On an NPU vLLM spawns its processes, and multiprocessing runs the main module again in each."""
+    script = f"""
+import runpy, psutil, torch.distributed as dist
+runpy.run_module("vime.runtime.engines.vllm_plugin.serve", run_name="__mp_main__")
+store = next(dist.rendezvous("tcp://127.0.0.1:{free_port()}", 0, 1))
+print(*(each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"))
+"""
+    env = os.environ | {ENGINE_STORES_VARIABLE: "engine-0"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True).split() == ["127.0.0.1"]
+
+
 @slow
 @pytest.mark.parametrize(
     ("model_type", "changes"),
@@ -82,6 +98,8 @@ def test_data_parallel_ranks_on_two_nodes(tmp_path):
         pytest.param("qwen3_moe", engine(nodes=1, tensor=2, data=2), id="tensor-and-data-on-one-node"),
         pytest.param("qwen3_moe", engine(nodes=2, tensor=1, data=4), id="two-ranks-on-each-node"),
         pytest.param("qwen3_moe", engine(nodes=4, tensor=2, data=2), id="each-rank-on-two-nodes"),
+        pytest.param("deepseek_v3", engine(nodes=2, tensor=2, data=2), id="shared-experts"),
+        pytest.param("qwen3_5_moe", engine(nodes=2, tensor=1, data=2), id="linear-attention"),
     ],
 )
 def test_each_layout_takes_its_weights(tmp_path, model_type, changes):
