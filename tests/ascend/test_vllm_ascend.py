@@ -39,6 +39,13 @@ def test_every_worker_loads_every_update(run, placement, has_experts, tmp_path):
         assert of_workers(first, "broadcasts") == [sizes] * 4
 
 
+def test_colocated_workers_on_different_nodes_each_open_the_handle_of_their_own_nodes_rank(run, tmp_path):
+    """Every node has the same one device, so only the address tells their handles apart."""
+    changes = {"cluster": {"hardware": "a3", "devices": [8], "platform": {"nodes": 4}}, "train.devices": 4}
+    for states, sent in run("transfer", "colocated", tmp_path, None, True, changes):
+        assert of_workers(states, "values") == sent
+
+
 @pytest.mark.parametrize("field", ["tensor_sizes", pytest.param("is_checkpoint_format", marks=pytest.mark.slow)])
 def test_a_misspelt_field_fails(run, field, tmp_path):
     with pytest.raises((AssertionError, JobError), match=f"unexpected keyword argument '{field}x'"):

@@ -22,6 +22,7 @@ from vime.runtime.devices.ascend.vllm import vllm_launch
 from vime.runtime.engines import vllm as vllm_engine
 from vime.runtime.engines.pool import EnginePool
 from vime.runtime.engines.vllm_plugin.serve import parse
+from vime.runtime.system.environment import NODE_ADDRESS_VARIABLE
 from vime.runtime.trainers.experts import with_experts
 from vime.runtime.trainers.fsdp.export import export
 from vime.runtime.trainers.fsdp.shards import ShardedWeight
@@ -66,15 +67,22 @@ def call_all(processes, method, **keywords):
     return [results[each.pipe] for each in processes]
 
 
+def address_of(compiled, node):
+    return f"127.0.0.{1 + list(compiled.layout.nodes_by_name).index(node)}"
+
+
 def start_worker(compiled, engine, rank):
     """With expert parallelism, it holds only a layer of experts, and is a data-parallel replica."""
-    launch = vllm_launch(compiled.job, engine)
-    os.environ.update(launch.env | vllm_engine.command(compiled, engine, "127.0.0.1", launch)[1])
-    torch.npu.set_device(rank)
+    slot = engine.slots[rank]
+    node_rank, part = next((index, part) for index, part in enumerate(engine.parts) if part.node == slot.node)
+    os.environ[NODE_ADDRESS_VARIABLE] = address_of(compiled, slot.node)
+    launch, address = vllm_launch(compiled.job, part), address_of(compiled, engine.node)
+    os.environ.update(launch.env | vllm_engine.command(compiled, engine, address, launch, node_rank)[1])
+    torch.npu.set_device(index := part.devices.index(slot.device))
     assert pkgutil.resolve_name(":".join(launch.vllm_args["worker_cls"].rsplit(".", 1))) is AscendWorker
     backend = launch.vllm_args["weight_transfer_config"]
     if compiled.job.rollout.expert_parallel:
-        with torch.device("npu", rank):
+        with torch.device("npu", index):
             worker = load_worker(True, backend, model=ExpertLayer(rank), replica=rank)
     else:
         worker = load_worker(True, backend, rank)
@@ -83,7 +91,10 @@ def start_worker(compiled, engine, rank):
 
 
 def start_rank(compiled, rank):
-    node, ranks, device = compiled.layout.head, compiled.layout.trainer, AscendDevice(compiled, "local")
+    ranks = compiled.layout.trainer
+    node = compiled.layout.nodes_by_name[ranks[rank].node]
+    device = AscendDevice(compiled, node.name)
+    os.environ[NODE_ADDRESS_VARIABLE] = address_of(compiled, node.name)
     os.environ.update({variable.name: variable.value for variable in node_variables(compiled.job, node)})
     torch.npu.device_count = lambda: len(node.devices)
     device.activate(ranks[rank].device)
@@ -148,10 +159,10 @@ def state_of(worker):
     return {"values": loaded, "broadcasts": Hccl.broadcast_sizes, "num_streams": torch.npu.Stream.call_count}
 
 
-def transfer(placement, folder, misspelt=None, has_experts=False):
+def transfer(placement, folder, misspelt=None, has_experts=False, changes=None):
     """The state of four workers after each of two updates, and what they should hold."""
     os.environ["TEST_FOLDER"] = str(folder)
-    compiled = ascend_job(placement, {"model.path": folder, "rollout.expert_parallel": has_experts})
+    compiled = ascend_job(placement, {"model.path": folder, "rollout.expert_parallel": has_experts} | (changes or {}))
     layout = compiled.layout
     ports = layout.ports.model_copy(update={"weight_sync": free_port()})
     compiled = compiled.model_copy(update={"layout": layout.model_copy(update={"ports": ports})})

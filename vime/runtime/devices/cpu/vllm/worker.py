@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from vllm.model_executor.layers.fused_moe import cpu_fused_moe
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -79,7 +80,8 @@ class StandInWorker(OwnWeights, CPUWorker):
 
     def sleep(self, level: int = 1) -> None:
         """Zeroes what an NPU would free, so that a missing weight update shows in the results."""
-        lost = [*self.model_runner.kv_caches, *(self.get_model().parameters() if level == 2 else ())]
+        caches = tree_leaves(self.model_runner.kv_caches)  # a layer of linear attention has a list of states
+        lost = [*caches, *(self.get_model().parameters() if level == 2 else ())]
         for tensor in lost:
             tensor.data.zero_()
 
