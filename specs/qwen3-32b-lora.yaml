@@ -7,7 +7,7 @@ model: {path: /models/Qwen3-32B}
 data: {path: /data/dapo-math-17k/dapo-math-17k.jsonl}
 reward: deepscaler
 rollout:
-  devices_per_engine: 8
+  devices_per_engine: 4
   memory_fraction: 0.8
   prompts_per_step: 16
   samples_per_prompt: 8

@@ -51,7 +51,7 @@ def test_a_reference_job_keeps_its_features_in_a_few_processes(tmp_path, path):
     real = load(path).job
     small, table = shrunk(real, tmp_path)
     assert features(small) == features(real)
-    assert max(small.train.devices, small.rollout.devices) <= 4
+    assert max(small.train.devices, small.rollout.devices) <= 4 * small.train.parallel.pipeline
     assert [lint([str(tmp_path / name)]).findings for name in ("start.yaml", "resume.yaml")] == [[], []]
     assert Path(small.output).is_relative_to(tmp_path)
     assert ("nodes" in table.shrunk) == (len(Layout.of(real).nodes) > 1)

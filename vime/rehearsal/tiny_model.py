@@ -18,6 +18,7 @@ from vime.runtime.system.storage import read_json
 from vime.spec.families import EXPERT_KEYS, FAMILIES, language_config
 from vime.spec.families.limits import model_refusal
 from vime.spec.families.overrides import overridden, rope_of
+from vime.spec.families.tensors import ROUTER_BIAS
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.defaults import with_values
@@ -212,9 +213,10 @@ def _save_random_model(config: dict[str, Any], tokenizer: Any, folder: Path, see
             size = _random_model(config).num_parameters()
         if size - 2 * config["vocab_size"] * config["hidden_size"] > 10**8:
             raise ValueError(f"with the usual keys shrunk it still has {size:,} parameters")
-        _random_model(config).save_pretrained(
-            folder, save_original_format=not FAMILIES[config["model_type"]].has_vision_tower
-        )
+        model = _random_model(config)
+        for bias in (buffer for name, buffer in model.named_buffers() if name.endswith(ROUTER_BIAS)):
+            bias.normal_(std=0.1)  # if it were 0, nobody would miss it
+        model.save_pretrained(folder, save_original_format=not FAMILIES[config["model_type"]].has_vision_tower)
     except (ValueError, TypeError, KeyError) as error:
         raise JobError(f"cannot make a tiny {config['model_type']} model: {str(error)[:200]}") from None
     tokenizer.save_pretrained(folder)

@@ -134,7 +134,7 @@ def _beyond_both(family: Family, config: Config) -> Iterator[str]:
     if (share := rope.get("partial_rotary_factor", 1)) != 1 and not family.has_partial_rope:
         yield f"RoPE on a part of each head (partial_rotary_factor {share})"
     activation = config.get("hidden_act", "silu")
-    if activation not in ACTIVATIONS or (family.linear_inputs and activation != "silu"):
+    if activation not in ACTIVATIONS:
         yield f"the activation {activation!s:.60}"
     chosen, experts = config.get("num_experts_per_tok"), _num_experts(config)
     if isinstance(chosen, int) and isinstance(experts, int) and 0 < experts < chosen:
