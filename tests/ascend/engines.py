@@ -1,6 +1,6 @@
 """vLLM-Ascend's own code on the stand-in NPU, for transfer_cases.py and worker_cases.py.
 
-Its worker, weight-transfer engines, communicator, sampler and MoE dispatcher are real, as is all of vLLM. The
+Its worker, weight-transfer engines, communicator, sampler, RoPE and MoE dispatcher are real, as is all of vLLM. The
 rest of it is mocks, libhccl is gloo, and an IPC handle is a file. Importing this changes the process.
 """
 
@@ -35,6 +35,7 @@ REAL = [
     "distributed.weight_transfer.packed_tensor",
     "distributed.device_communicators.pyhccl",
     "distributed.device_communicators.pyhccl_wrapper",
+    "ops.rotary_embedding",
     "ops.fused_moe.moe_comm_method",
     "ops.fused_moe.token_dispatcher",
     "ops.fused_moe.moe_runtime_args",

@@ -62,6 +62,16 @@ def test_experts_survive_sleep_only_with_our_repairs(run):
     assert run("after_sleep", False) == ([2, 6, 4], [-1] * 4)
 
 
+def test_latent_attentions_rope_survives_sleep_only_with_our_repairs(run):
+    assert run("latent_rope_after_sleep", True) == (1, [1, 1])
+    assert run("latent_rope_after_sleep", False) == (1, [0, 0])
+
+
+def test_a_routers_bias_keeps_its_precision_only_with_our_repairs(run):
+    assert run("router_bias_after_update", True, 8.015625) == 8.015625
+    assert run("router_bias_after_update", False, 8.015625) == 8
+
+
 def test_log_probabilities_follow_the_temperature_only_with_our_repairs(run):
     assert run("drawn_and_reported", True) == ({1}, pytest.approx([0.1, 0.9]))
     assert run("drawn_and_reported", False) == ({1}, pytest.approx([0.25, 0.75]))

@@ -6,10 +6,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.v1.sample.logits_processor import LogitsProcessors
 from vllm.v1.sample.metadata import SamplingMetadata
 
-from tests.ascend.engines import HIDDEN, ExpertLayer, load_worker, stock_sampler
+from tests.ascend.engines import HIDDEN, ExpertLayer, Model, load_worker, stock_sampler
 from tests.ascend.npu import seeded
 from vime.runtime.transports.vllm_api import sending
 from vime.spec.planning.shares import Share
@@ -32,6 +33,33 @@ def after_sleep(is_repaired):
     worker.wake_up(["weights"])
     worker.wake_up(["kv_cache"])
     return list(worker.model_runner.model.mlp.w13_weight.shape), table.tolist()
+
+
+def latent_rope_after_sleep(is_repaired):
+    """The cosine with which latent attention rotates position 0, for a model without YaRN such as Moonlight."""
+    from vllm_ascend.ops import rotary_embedding
+
+    with set_current_vllm_config(VllmConfig()), torch.device("npu"):
+        rotary_embedding._cos_cache = rotary_embedding._sin_cache = None
+        rope = rotary_embedding.AscendRotaryEmbedding(2, 2, 8, 1e4, False, torch.float32)
+    worker = load_worker(is_repaired)
+    worker.model_runner.model.rope = rope
+    worker.sleep(level=2)
+    rope.cos_sin_cache.zero_(), rotary_embedding._cos_cache.zero_()
+    worker.wake_up(["weights"])
+    cos, _ = rotary_embedding.get_cos_and_sin_mla(torch.zeros(1, dtype=torch.long, device="npu"))
+    return rope.cos_sin_cache[0, 0].item(), cos.flatten().tolist()
+
+
+def router_bias_after_update(is_repaired, value):
+    """vLLM-Ascend's MoE layer gives the bias the model's dtype, unless the model has latent attention."""
+    with torch.device("npu"):
+        model = Model()
+        gate = model.mlp.gate = torch.nn.Module()
+        gate.e_score_correction_bias = torch.nn.Parameter(torch.zeros(1).bfloat16(), requires_grad=False)
+        load_worker(is_repaired, model=model)
+        model.load_weights([("mlp.gate.e_score_correction_bias", torch.tensor([value]))])
+    return gate.e_score_correction_bias.item()
 
 
 def settings(num_requests, temperature, top_p, num_log_probs):

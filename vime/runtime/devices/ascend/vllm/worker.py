@@ -6,6 +6,7 @@ from typing import Any
 import torch_npu
 from torch import Tensor
 from vllm_ascend.distributed.weight_transfer import npu_ipc_engine
+from vllm_ascend.ops import rotary_embedding
 from vllm_ascend.ops.fused_moe import moe_comm_method
 from vllm_ascend.sample import sampler
 from vllm_ascend.worker.worker import NPUWorker
@@ -13,6 +14,7 @@ from vllm_ascend.worker.worker import NPUWorker
 from vime.runtime.devices.ascend.vllm.sampling import BatchedSampler
 from vime.runtime.devices.vllm_log_probs import report_log_probs_before_truncation
 from vime.runtime.transports.vllm_api.receiving import OwnWeights, expert_layers, receive_whole_buckets
+from vime.spec.families.tensors import ROUTER_BIAS
 
 
 class AscendWorker(OwnWeights, NPUWorker):
@@ -25,7 +27,10 @@ class AscendWorker(OwnWeights, NPUWorker):
         self._keep_expert_loaders()
         # A device's name in a handle starts with this. By default it is the address of the route to the internet.
         npu_ipc_engine.get_ip = lambda: os.environ["VLLM_HOST_IP"]
-        self._constants = [(tensor, tensor.to("cpu", copy=True)) for tensor in self._dispatcher_tensors()]
+        self._constants = [(tensor, tensor.to("cpu", copy=True)) for tensor in self._tables()]
+        for name, parameter in self.model_runner.model.named_parameters():
+            if name.endswith(ROUTER_BIAS):  # GLM-4.5's would be rounded to bfloat16, and choose other experts
+                parameter.data = parameter.data.float()
 
     def _keep_expert_loaders(self) -> None:
         """vLLM-Ascend drops them. Once a layer is complete, a bucket with other workers' experts would then fail."""
@@ -47,7 +52,9 @@ class AscendWorker(OwnWeights, NPUWorker):
                 tensor.copy_(values)
 
     @staticmethod
-    def _dispatcher_tensors() -> list[Tensor]:
-        """The MoE dispatchers' tensors. Sleep frees them with the weights, and waking restores only buffers."""
+    def _tables() -> list[Tensor]:
+        """The tables of MoE dispatchers and latent attention's RoPE. Sleep frees them, and waking restores buffers."""
         dispatchers = [method.token_dispatcher for method in moe_comm_method._MoECommMethods.values()]
-        return [value for each in dispatchers for value in vars(each).values() if isinstance(value, Tensor)]
+        values = [value for each in dispatchers for value in vars(each).values()]
+        values += [rotary_embedding._cos_cache, rotary_embedding._sin_cache]
+        return [value for value in values if isinstance(value, Tensor)]
