@@ -246,7 +246,9 @@ def compare_gradients(script, config, folder, env=None, clone=None):
     sizes = [f"rollout.prompts_per_step={NUM_GROUPS}", f"rollout.samples_per_prompt={GROUP_SIZE}"]
     job = imported_job(script, folder, env, [*sizes, "train.samples_per_update=null"])
     batch = make_batch(2, 2, job.rollout.max_response_tokens)
-    batch = replace(batch, rewards=(batch.rewards > 0.5).astype(float))
+    # These scripts mask no token. vime would take a masked one with a log-probability of 0 for a tool's.
+    whole = np.arange(batch.loss_mask.shape[1]) < batch.lengths[:, None]
+    batch = replace(batch, rewards=(batch.rewards > 0.5).astype(float), loss_mask=whole)
     if not job.algorithm.dual_clip and job.algorithm.policy_loss == "ppo":  # one update a step
         batch = replace(batch, old_log_probs=batch.log_probs)
     arrays = asdict(replace(batch, rewards=2 * batch.rewards - 1) if has_signed_rewards(config) else batch)
