@@ -24,6 +24,7 @@ from vime.rehearsal.rehearse import compile_launches
 from vime.runtime.system.errors import JobError
 from vime.spec.lint import lint
 from vime.spec.loading.loader import load
+from vime.spec.planning.layout import nodes_of
 
 SPECS = sorted((Path(__file__).parents[2] / "specs").glob("*-*.yaml"))
 MOE = next(path for path in SPECS if path.stem == "qwen3-30b-a3b")
@@ -49,9 +50,10 @@ def test_a_reference_job_keeps_its_hardware_and_features(tmp_path, path):
     assert features(small) | {"algorithm": ""} == features(real) | {"algorithm": ""}
     on_the_driver = {"dynamic_sampling", "overlong"}
     assert small.algorithm.model_dump(exclude=on_the_driver) == real.algorithm.model_dump(exclude=on_the_driver)
-    assert set(small.cluster.nodes[0].devices) <= set(real.cluster.nodes[0].devices)
+    assert set(small.cluster.nodes[0].devices) <= set(nodes_of(real)[0].devices)
     config = json.loads(Path(small.model.path, "config.json").read_text())
-    assert (config["head_dim"], config["dtype"]) == (128, "bfloat16")
+    text = config.get("text_config", config)
+    assert (text.get("qk_nope_head_dim", text["head_dim"]), config["dtype"]) == (128, "bfloat16")
     assert "/opt/cann/ascend-toolkit" in (tmp_path / "start/shared/launch.sh").read_text()
 
 
@@ -206,8 +208,17 @@ def test_a_report_has_the_ends_of_the_logs_and_no_secret(tmp_path, monkeypatch):
 @pytest.mark.heavy
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_stand_in_devices_agree_with_the_cpu(tmp_path):
-    spec = write_spec(tmp_path / "job.yaml", EVERY_TERM)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"model.architecture": "qwen3.5-35b-a3b", "train.lora.rank": 8, "train.optimizer.lr": 1e-5},
+        {"model.architecture": "moonlight-16b-a3b"},
+    ],
+    ids=["dense", "lora", "latent attention"],
+)
+def test_the_stand_in_devices_agree_with_the_cpu(tmp_path, changes):
+    spec = write_spec(tmp_path / "job.yaml", EVERY_TERM | changes)
     script = Script(["vime", "rehearse", spec, "--on-device", "--only=update", "--keep", "kept"], tmp_path, ENVIRONMENT)
     try:
         assert script.wait(880) == 0, script.text

@@ -47,7 +47,7 @@ _VISION_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_he
 _DROPPED = {
     *("layer_types", "max_window_layers", "mlp_only_layers", "num_local_experts", "quantization_config"),
     *("auto_map", "architectures", "dtype", "torch_dtype", "bos_token_id", "pad_token_id"),
-    *("n_routed_experts", "mlp_layer_types", "qk_head_dim"),
+    *("n_routed_experts", "mlp_layer_types", "qk_head_dim", "head_dim"),
 }
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT = 4, 8192
@@ -68,7 +68,7 @@ def use_tiny_model(mini: Miniature, settings: dict[str, Any] | None = None, trie
     if real_config and (refusal := model_refusal(mini.real, real_config)):  # the tiny model may lose what is refused
         raise JobError(f"{job.model.path}: {refusal}")
     _choose_template(mini, tokenizer, tries_tokenizer)
-    config = _tiny_config(mini, real_config or _stand_in_config(mini), tokenizer) | (settings or {})
+    config = _tiny_config(mini, real_config or _stand_in_config(mini), tokenizer, settings or {})
     _fit_overrides(mini, config)
     folders: dict[str, str] = {}  # weights that differ in the job differ here too
     for name in ("path", "weights", "reference"):
@@ -174,7 +174,7 @@ def _stand_in_config(mini: Miniature) -> dict[str, Any]:
     return {"model_type": "qwen3_moe", **_EXPERTS} if has_experts else {"model_type": "qwen3"}
 
 
-def _tiny_config(mini: Miniature, real: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+def _tiny_config(mini: Miniature, real: dict[str, Any], tokenizer: Any, settings: dict[str, Any]) -> dict[str, Any]:
     is_grouped = real.get("num_key_value_heads", 0) != real.get("num_attention_heads")
     family = FAMILIES[real["model_type"]]
     layers, context = count_layers(mini.job), mini.value("rollout.max_context_tokens")
@@ -191,15 +191,20 @@ def _tiny_config(mini: Miniature, real: dict[str, Any], tokenizer: Any) -> dict[
         "max_position_embeddings": max(real.get("max_position_embeddings", 0), context),
         "initializer_range": 0.05,
     }
-    tiny |= {name: size for name, size in _OWN_SIZES.items() if name in family.own_keys}
+    tiny |= {
+        name: size
+        for name, size in (_OWN_SIZES | settings).items()
+        if name in family.own_keys or name not in _OWN_SIZES
+    }
     if family.attention == "latent":
-        tiny["q_lora_rank"] = real.get("q_lora_rank") and 32
+        tiny |= {"q_lora_rank": real.get("q_lora_rank") and 32, "num_key_value_heads": tiny["num_attention_heads"]}
+        del tiny["head_dim"]
     if family.router:
         tiny |= _EXPERTS | {"decoder_sparse_step": min(real.get("decoder_sparse_step", 1), layers)}
         tiny |= {"mlp_only_layers": [0]} if real.get("mlp_only_layers") else {}
     if family.has_vision_tower:  # RoPE's frequencies are dealt out to an image's three axes
         rope = {"rope_theta": 1e7, "partial_rotary_factor": 0.25} | rope_of(real) | {"mrope_interleaved": True}
-        num_frequencies = int(_HEAD_DIM * rope["partial_rotary_factor"]) // 2
+        num_frequencies = int(tiny["head_dim"] * rope["partial_rotary_factor"]) // 2
         tiny["rope_parameters"] = rope | {"mrope_section": [len(range(at, num_frequencies, 3)) for at in range(3)]}
         real = {name: value for name, value in real.items() if name != "rope_scaling"}
     return {name: value for name, value in real.items() if name not in _DROPPED} | tiny
@@ -228,7 +233,8 @@ def _random_model(config: dict[str, Any]) -> Any:
         keys["n_routed_experts"] = keys.pop("num_experts")
     if not family.has_vision_tower:
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys))
-    outer = {"model_type": keys.pop("model_type"), "tie_word_embeddings": keys.get("tie_word_embeddings", False)}
+    outer = {"model_type": keys.pop("model_type"), "dtype": keys.get("dtype")}
+    outer["tie_word_embeddings"] = keys.get("tie_word_embeddings", False)
     vision = _VISION_TOWER | {"out_hidden_size": config["hidden_size"]}
     return AutoModelForImageTextToText.from_config(
         AutoConfig.for_model(**outer, text_config=keys, vision_config=vision)

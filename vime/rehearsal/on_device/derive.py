@@ -23,6 +23,9 @@ from vime.spec.planning.layout import NodeLayout, devices_per_replica, nodes_of
 _PROMPT_LENGTHS = (9, 30, 61, 120)  # the last one's responses reach a second block of vLLM's cache
 _SAMPLES_PER_PROMPT, _RESPONSE_TOKENS, _CONTEXT_TOKENS = 4, 32, 256
 _HEAD_DIM = 128  # as in the real models, so that an NPU picks the same kernels
+_OTHER_HEADS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64} | dict.fromkeys(
+    ("qk_nope_head_dim", "v_head_dim", "linear_key_head_dim", "linear_value_head_dim"), _HEAD_DIM
+)
 _WIDTH, _WIDTH_FOR_DISPATCH = 512, 1024  # an A3 sends no narrower token to another device's experts
 _CACHE_BLOCKS = 256  # or two layers would share the memory meant for dozens
 _SMALLEST_BLOCK = 16  # tokens
@@ -68,7 +71,7 @@ def _model_settings(job: Job) -> dict[str, Any]:
     width = _WIDTH_FOR_DISPATCH if job.rollout.expert_parallel else _WIDTH
     sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": width // _HEAD_DIM}
     # Saved in the job's precision, so that a trainer with fp32 masters starts where one without does.
-    return sizes | {"head_dim": _HEAD_DIM, "initializer_range": 0.02, "dtype": job.model.dtype}
+    return sizes | _OTHER_HEADS | {"head_dim": _HEAD_DIM, "initializer_range": 0.02, "dtype": job.model.dtype}
 
 
 def _this_node(job: Job) -> NodeLayout:

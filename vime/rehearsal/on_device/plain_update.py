@@ -4,6 +4,7 @@ Rehearsal and the parity tests compare the trainers with it, so it must share no
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean, stdev
@@ -118,9 +119,10 @@ def _clip_fractions(is_low: Tensor, is_high: Tensor) -> dict[str, Tensor]:
 
 
 class PlainTrainer:
-    def __init__(self, job: Job, model: Any, reference: Any) -> None:
+    def __init__(self, job: Job, model: Any, reference: Any, trained: Iterable[Tensor] | None = None) -> None:
         self.job, self.model, self.reference, settings = job, model, reference, job.train.optimizer
-        groups = [{"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1)} for p in model.parameters()]
+        self.trained = list(trained or model.parameters())
+        groups = [{"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1)} for p in self.trained]
         self.optimizer = torch.optim.AdamW(groups, settings.lr, (settings.betas[0], settings.betas[1]), settings.eps)
 
     def step(self, groups: list[Group]) -> dict[str, float]:
@@ -147,7 +149,7 @@ class PlainTrainer:
                 (weight * terms["loss"].sum()).backward()
                 for name, values in terms.items():
                     sums[name] += weight * values.sum().item()
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.job.train.optimizer.clip_grad or torch.inf)
+        norm = torch.nn.utils.clip_grad_norm_(self.trained, self.job.train.optimizer.clip_grad or torch.inf)
         self.optimizer.step()
         total_weight = sum(weight * count for weight, count in zip(weights, counts, strict=True))
         means = {name: value / total_weight for name, value in sums.items()}

@@ -12,6 +12,7 @@ from vime.rehearsal.on_device import hook
 from vime.rehearsal.on_device.derive import derive
 from vime.rehearsal.on_device.fast_paths import Check
 from vime.rehearsal.on_device.hook import Drawn
+from vime.rehearsal.on_device.plain_adapters import trained_parameters
 from vime.rehearsal.on_device.plain_update import PlainTrainer, load_plain, score
 from vime.runtime.output.metrics import Metrics, read_metrics
 from vime.runtime.output.paths import Output
@@ -102,7 +103,8 @@ def plain_update(job: Job, model: Any, samples: list[Drawn]) -> dict[str, float]
         sample.response_length, sample.loss_mask = len(each.log_probs), [1] * len(each.log_probs)
         groups.setdefault(each.group, []).append([sample])
     reference = load_plain(job.model.reference, job.model.config_overrides) if job.algorithm.kl_loss_coef else None
-    return PlainTrainer(job, model, reference).step(list(groups.values()))
+    with trained_parameters(job, model) as trained:
+        return PlainTrainer(job, model, reference, trained).step(list(groups.values()))
 
 
 def compare_paused(job: Job, drawn: list[Drawn], trained: Any) -> Check:
