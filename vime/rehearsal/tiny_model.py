@@ -191,11 +191,8 @@ def _tiny_config(mini: Miniature, real: dict[str, Any], tokenizer: Any, settings
         "max_position_embeddings": max(real.get("max_position_embeddings", 0), context),
         "initializer_range": 0.05,
     }
-    tiny |= {
-        name: size
-        for name, size in (_OWN_SIZES | settings).items()
-        if name in family.own_keys or name not in _OWN_SIZES
-    }
+    unread = _OWN_SIZES.keys() - family.own_keys
+    tiny |= {name: value for name, value in (_OWN_SIZES | settings).items() if name not in unread}
     if family.attention == "latent":
         tiny |= {"q_lora_rank": real.get("q_lora_rank") and 32, "num_key_value_heads": tiny["num_attention_heads"]}
         del tiny["head_dim"]

@@ -155,8 +155,10 @@ def disagreements(case, trainer, ranks):
     is_right = found is not None and case.expected is not None and np.abs(found - case.expected).max() < TOLERANCE
     if not refusal and not is_right:
         yield "it is accepted, and does not give transformers' numbers"
-    # Llama's layers ignore a window, but both engines' caches apply it.
-    on_principle = [*REFUSED_ON_PRINCIPLE, *(["a sliding window"] if case.description.startswith("llama") else [])]
+    # Some families' layers ignore a window, but an engine's cache applies it. An override without effect is an error.
+    family = FAMILIES.get(case.description.split()[0])
+    ignores_window = family and "use_sliding_window" not in family.own_keys
+    on_principle = [*REFUSED_ON_PRINCIPLE, "does nothing", *(["a sliding window"] if ignores_window else [])]
     if refusal and is_right and not any(reason in refusal for reason in on_principle):
         yield f"it gives transformers' numbers, and is refused: {refusal}"
 

@@ -132,7 +132,7 @@ def sync_memory(job: Job) -> Problems:
     """A device runs out of memory during weight sync.
 
     Colocated roles take turns, but both hold their weights then. A decoupled engine needs the update's
-    buffers outside its `memory_fraction`, and the trainer's first rank needs them beside its state.
+    buffers outside its `memory_fraction`, and each trainer rank needs them beside its state.
 
     Fails: model.path=Qwen/Qwen3-30B-A3B; placement=colocated; train.offload.optimizer=true;
         train.parallel.expert=8; rollout={devices_per_engine: 1, memory_fraction: 1}

@@ -39,6 +39,8 @@ class PackedLatentAttention(MLASelfAttention):
             if name.endswith("_up_proj"):  # each begins with the norm of its latent vector
                 layer.config = copy(layer.config)
                 layer.config.layernorm_epsilon = LATENT_NORM_EPS
+            elif name.endswith("_down_proj"):  # MindSpeed calls it split, so each copy would count in the gradient norm
+                layer.weight.tensor_model_parallel = False
 
     def get_query_key_value_tensors(
         self, hidden: Tensor, keys: None, positions: None, carrier: Any, **options: Any
