@@ -17,6 +17,7 @@ from vime.runtime.models.export import write_model
 from vime.runtime.models.loading import load_model
 from vime.runtime.models.tokenizer import load_tokenizer, tokenizer_of
 from vime.runtime.system.errors import JobError
+from vime.spec.families.limits import model_refusal
 from vime.spec.planning.memory.trainer import linear_attention_bytes
 
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -51,6 +52,24 @@ def test_the_final_model_has_the_starting_models_tensors_and_its_untrained_ones_
     )
     assert (type(model), model.dtype, report["missing_keys"]) == (type(original), torch.bfloat16, set())
     assert (end / "preprocessor_config.json").exists()
+
+
+def test_untrained_tensors_are_those_of_the_starting_weights_where_they_have_them(tmp_path):
+    base, tuned = make_model(tmp_path / "base", "qwen3_5"), make_model(tmp_path / "tuned", "qwen3_5", seed=1)
+    own = {name: each for name, each in load_file(tuned / "model.safetensors").items() if not name.startswith("mtp.")}
+    save_file(own, tuned / "other.safetensors")
+    (tuned / "other.safetensors").replace(tuned / "model.safetensors")
+    job = make_job({"model.path": base, "model.weights": tuned})
+    write_model(Checkpoint(tuned).trained(), job, None, tmp_path / "final")
+    expected = load_file(base / "model.safetensors") | own
+    torch.testing.assert_close(load_file(tmp_path / "final/model-00001.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_a_job_that_only_evaluates_has_no_trainer_to_refuse_its_model():
+    keys = {"model.architecture": "qwen3.5-2b", "train.backend": "megatron", "eval.data.set": "/data/set.jsonl"}
+    trains, evaluates = make_job(keys), make_job(keys | {"train.steps": 0})
+    assert "megatron cannot compute" in model_refusal(trains, trains.model.shape.config).message
+    assert model_refusal(evaluates, evaluates.model.shape.config) is None
 
 
 def run_linear_attention_across_samples(rank):

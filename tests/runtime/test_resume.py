@@ -365,6 +365,11 @@ def test_another_trainer_cannot_load_the_checkpoint(history):
     assert "saved by fsdp" in history.refusal("--accept-changes", changes={"train.backend": "megatron"})
 
 
+def test_a_checkpoint_of_full_training_cannot_go_on_with_adapters(history):
+    history.run(4)
+    assert "fits only the train.lora" in history.refusal("--accept-changes", changes={"train.lora.rank": 4})
+
+
 def test_a_finished_job_has_nothing_to_do_until_it_is_made_longer(history):
     history.run(10, is_finished=True)
     assert "already finished" in history.verdict()

@@ -12,7 +12,7 @@ from vime.compile.render import render
 from vime.runtime.supervisor.config import NodeConfig
 from vime.spec.job_file import JobFile
 from vime.spec.planning import dispatch, memory
-from vime.spec.planning.layout import Layout, engine_shares
+from vime.spec.planning.layout import Layout, engine_devices_by_node
 from vime.spec.planning.paths import models_by_node
 from vime.spec.planning.suggest import suggest
 
@@ -54,7 +54,7 @@ def test_the_rules_see_the_shares_that_the_layout_gives():
         keys = {"train.devices": trainer, "rollout.devices": 8, "rollout.devices_per_engine": width}
         job = make_job(keys | {"cluster.nodes": nodes(*sizes)}, ON_VLLM)
         split = [engine for engine in Layout.of(job).engines if engine.other_parts]
-        assert engine_shares(job) == [[len(part.devices) for part in engine.parts] for engine in split]
+        assert engine_devices_by_node(job) == [[len(part.devices) for part in engine.parts] for engine in split]
         assert len({engine.node for engine in split}) == len(split)  # they have the same rendezvous ports
         num_split += len(split)
     assert num_split > 20
@@ -203,4 +203,4 @@ def test_235b_gets_engines_of_two_a2_nodes(placement):
 
 def test_an_engine_that_fits_in_a_node_is_suggested_there():
     (first, *_) = suggest(report_for({"cluster.hardware": "a3", "cluster.slurm.nodes": 8}, BARE).specs[0])
-    assert engine_shares(first.job) == [] and first.job.rollout.data_parallel == 1
+    assert engine_devices_by_node(first.job) == [] and first.job.rollout.data_parallel == 1

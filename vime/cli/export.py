@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--shard-size", type=_size, default="4GiB", metavar="SIZE", help="of a file, and so of memory (default: 4GiB)"
     )
     parser.add_argument("--model", metavar="DIR", help="the starting model, if it is not at the job's model.path")
-    parser.add_argument("--weights", metavar="DIR", help="likewise for model.weights, which LoRA's adapters need")
+    parser.add_argument("--weights", metavar="DIR", help="likewise for model.weights, if the export needs them")
     parser.add_argument("--chat-template", metavar="FILE", help="likewise for model.chat_template")
     parser.add_argument(
         "--accept-changes", action="store_true", help="even if those are not what the step started from"

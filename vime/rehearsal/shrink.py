@@ -5,7 +5,7 @@ from typing import Any
 from vime.rehearsal.miniature import Miniature
 from vime.spec.models import Job
 from vime.spec.models.inputs import Eval, EvalSet
-from vime.spec.planning.layout import Layout, engine_shares, samples_per_step
+from vime.spec.planning.layout import Layout, engine_devices_by_node, samples_per_step
 
 STEPS = 2  # and one more after the resume
 RESPONSE_TOKENS = 16
@@ -65,7 +65,7 @@ def _shrink_layout(mini: Miniature) -> None:
     if len(layout.nodes) > 1:
         mini.table.shrunk["nodes"] = f"{len(layout.nodes):,} -> 1"
         mini.table.unknown["network"] = "the nodes' addresses, firewalls and shared storage"
-    if engine_shares(job):
+    if engine_devices_by_node(job):
         mini.table.unknown["engines"] = "how an engine's nodes find each other, and exchange tokens"
 
 

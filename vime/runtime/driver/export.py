@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vime.runtime.models.adapter import with_adapters, write_adapter
-from vime.runtime.models.checkpoint import Checkpoint, NamedTensors, trained_shapes
+from vime.runtime.models.checkpoint import Checkpoint, TensorStream, trained_shapes
 from vime.runtime.models.config import transformers_config
 from vime.runtime.models.export import write_model
 from vime.runtime.models.files import model_folder
@@ -81,7 +81,7 @@ def _adapters(job: Job, saved: Path) -> dict[str, Tensor]:
     return dict(megatron_adapters(saved) if is_megatron else fsdp_weights(saved, getattr(torch, job.model.dtype)))
 
 
-def _weights(job: Job, saved: Path, adapters: dict[str, Tensor]) -> NamedTensors:
+def _weights(job: Job, saved: Path, adapters: dict[str, Tensor]) -> TensorStream:
     """With LoRA, a checkpoint has only the adapters, and the rest comes from the starting weights."""
     dtype = getattr(torch, job.model.dtype)
     if job.train.lora:
@@ -97,7 +97,7 @@ def _frozen_folder(job: Job) -> Path:
     if is_folder(path) and not (Path(path) / "config.json").exists():
         raise JobError(
             f"this checkpoint has only adapters, and {path} is not the Hugging Face folder of their frozen weights; "
-            "give that with --weights"
+            "give that with --weights, and pass --accept-changes if it is a converted copy"
         )
     return model_folder(path)
 

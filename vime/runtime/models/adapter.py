@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vime.runtime.models.checkpoint import NamedTensors
+from vime.runtime.models.checkpoint import TensorStream
 from vime.spec.models import Job
 from vime.spec.models.training import Lora
 
@@ -29,7 +29,7 @@ def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     return torch.addmm(weight.float(), b, a, alpha=scale).to(weight.dtype)
 
 
-def with_adapters(tensors: Iterable[tuple[str, Tensor]], adapters: Mapping[str, Tensor], lora: Lora) -> NamedTensors:
+def with_adapters(tensors: Iterable[tuple[str, Tensor]], adapters: Mapping[str, Tensor], lora: Lora) -> TensorStream:
     for name, tensor in tensors:
         a, b = factor_names(name.removesuffix(".weight"))
         yield name, merged(tensor, adapters[a], adapters[b], lora.scale) if a in adapters else tensor

@@ -16,7 +16,7 @@ from vime.spec.families import family_of, language_config
 from vime.spec.families.tensors import EMBEDDING, OUTPUT, stored_name
 
 INDEX = "model.safetensors.index.json"
-NamedTensors = Iterator[tuple[str, Tensor]]
+TensorStream = Iterator[tuple[str, Tensor]]
 
 # transformers stacks a layer's experts in these two tensors. Most checkpoints, and every weight sync, do not.
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -33,7 +33,7 @@ def expert_matrices(stack: str, expert: int) -> list[str]:
     return [f"{module}.{expert}.{part}.weight" for part in _STACKS[kind]]
 
 
-def checkpoint_views(name: str, tensor: Tensor) -> NamedTensors:
+def checkpoint_views(name: str, tensor: Tensor) -> TensorStream:
     """Yields a parameter as a weight sync carries it: a stack of experts matrix by matrix."""
     if not is_stack(name):
         yield name, tensor
@@ -80,14 +80,15 @@ class Checkpoint:
             raise JobError(f"{self.folder} has no {name} of shape {list(shape)}, which model.path needs")
         return self._readers[stored]()[rows]
 
-    def trained(self) -> NamedTensors:
+    def trained(self) -> TensorStream:
         """What a weight sync of this model carries."""
         for name in filter(self.is_trained, self.shapes):
             yield from checkpoint_views(name, self._readers[name]())
 
-    def untrained(self) -> NamedTensors:
+    def untrained(self, preferred: "Checkpoint | None" = None) -> TensorStream:
         """The parts that neither the trainer nor the engines have: a vision tower, and multi-token prediction."""
-        return ((name, read()) for name, read in self._readers.items() if self._is_beside_the_model(name))
+        readers = self._readers | (preferred._readers if preferred else {})
+        return ((name, readers[name]()) for name in self.shapes if self._is_beside_the_model(name))
 
     def is_trained(self, name: str) -> bool:
         is_derived = name.endswith("rotary_emb.inv_freq") or name in self._tied_names()[1:]

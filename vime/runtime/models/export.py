@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vime.runtime.models.checkpoint import INDEX, Checkpoint, NamedTensors, expert_matrices, is_stack
+from vime.runtime.models.checkpoint import INDEX, Checkpoint, TensorStream, expert_matrices, is_stack
 from vime.runtime.models.config import read_config
 from vime.runtime.models.files import model_folder
 from vime.runtime.models.tokenizer import end_of_turn, load_tokenizer, stop_tokens
@@ -46,7 +46,7 @@ def write_model(
     original = model_folder(job.model.path)
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint = Checkpoint(original)
-    files = _write_weights(chain(_stacked_as(checkpoint, tensors), checkpoint.untrained()), folder, file_bytes)
+    files = _write_weights(chain(_stacked_as(checkpoint, tensors), _untrained(job, checkpoint)), folder, file_bytes)
     config = overridden(read_config(original), job.model.config_overrides)
     for keys in [config, config[TEXT_CONFIG]] if is_nested(config) else [config]:
         keys |= {name: job.model.dtype for name in ("dtype", "torch_dtype") if name in keys}
@@ -66,7 +66,15 @@ def write_model(
     _write_json(folder / "generation_config.json", _generation_config(job, tokenizer))
 
 
-def _stacked_as(original: Checkpoint, tensors: Iterable[tuple[str, Tensor]]) -> NamedTensors:
+def _untrained(job: Job, original: Checkpoint) -> TensorStream:
+    """Those of `model.weights`, which may have a tuned vision tower. `model.path` gives what they lack."""
+    if job.model.weights == job.model.path or not any(original.untrained()):
+        return original.untrained()
+    start = model_folder(job.model.weights)
+    return original.untrained(Checkpoint(start) if (start / "config.json").exists() else None)
+
+
+def _stacked_as(original: Checkpoint, tensors: Iterable[tuple[str, Tensor]]) -> TensorStream:
     """Stacks a layer's experts where the starting model's files do, as Qwen3.5's."""
     stacks = {
         stack: [name for expert in range(shape[0]) for name in expert_matrices(stack, expert)]

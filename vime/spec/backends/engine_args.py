@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from vime.spec.backends.upstream import IMAGES
 from vime.spec.models import Job
-from vime.spec.planning.layout import engine_shares
+from vime.spec.planning.layout import engine_devices_by_node
 
 DEFAULT_MAX_NUM_SEQS = 256
 
@@ -144,7 +144,7 @@ def hf_overrides(value: Any) -> dict[str, Any]:
 
 def arguments_of_layout(job: Job) -> set[str]:
     """The vLLM arguments that the engines' layout decides, in addition to DERIVED_ENGINE_ARGS."""
-    is_distributed = job.rollout.data_parallel > 1 or bool(engine_shares(job))
+    is_distributed = job.rollout.data_parallel > 1 or bool(engine_devices_by_node(job))
     return _DISTRIBUTED_ARGS if is_distributed and job.runtime == "bundled" else set()
 
 

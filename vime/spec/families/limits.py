@@ -101,6 +101,8 @@ def _override_at_fault(job: Job, config: Config) -> str | None:
 
 def _limits(job: Job, config: Config, trainer: str, engine: str) -> list[_Limit]:
     family = FAMILIES[config["model_type"]]
+    if not job.trains:  # then only the engines compute it, and FSDP takes whatever transformers does
+        trainer = "fsdp"
     if trainer not in family.trainers:
         return [_Limit(trainer, f"a {config['model_type']} model")]
     ignored = {name for other in FAMILIES.values() for name in other.own_keys if name not in family.own_keys}
@@ -111,7 +113,7 @@ def _limits(job: Job, config: Config, trainer: str, engine: str) -> list[_Limit]
         limits.append(_Limit(trainer, f"a sliding window of {window} tokens", "use_sliding_window: false"))
     if trainer == "megatron":  # which always trains without dropout
         limits += [_Limit(trainer, what) for what in _beyond_megatron(family, read)]
-    elif dropout := job.train.backend_args.get("attention_dropout", read.get("attention_dropout")):
+    elif job.trains and (dropout := job.train.backend_args.get("attention_dropout", read.get("attention_dropout"))):
         limits.append(_Limit(trainer, f"attention dropout ({dropout})", "attention_dropout: 0"))
     if engine == "vllm" and not any(limit.override == "" for limit in limits):
         limits += [_Limit(engine, what) for what in _beyond_vllm(family, read)]

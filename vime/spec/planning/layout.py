@@ -96,7 +96,7 @@ class PortLayout(Section):
             "engines": port_range(ports.base + 100, 64),
             "ray_workers": port_range(ports.base + 500, 500),
         }
-        spans = bool(engine_shares(job))
+        spans = bool(engine_devices_by_node(job))
         across_nodes = {
             "engine_rendezvous": ports.base + 164 if spans else None,
             "engine_handshake": ports.base + 165 if spans and job.rollout.data_parallel > 1 else None,
@@ -165,7 +165,7 @@ def first_engine_slot(job: Job) -> int:
     return 0 if job.is_colocated else trainer_size(job)
 
 
-def engine_shares(job: Job) -> list[list[int]]:
+def engine_devices_by_node(job: Job) -> list[list[int]]:
     """For each engine that a node's end divides, the number of its devices on each of its nodes."""
     start, width = first_engine_slot(job), job.rollout.devices_per_engine
     ends = (end - start for end in accumulate(job.cluster.node_sizes[:-1]))

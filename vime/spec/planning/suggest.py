@@ -10,7 +10,7 @@ from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.defaults import value_at, with_values
 from vime.spec.planning import dispatch, memory
-from vime.spec.planning.layout import divisors, engine_shares, longest_sample, samples_per_step, uneven_ends
+from vime.spec.planning.layout import divisors, engine_devices_by_node, longest_sample, samples_per_step, uneven_ends
 from vime.spec.rules import RULES, Violation, check, passes
 
 Changes = dict[str, Any]
@@ -125,7 +125,7 @@ def _engine_degrees(job: Job, shape: Architecture) -> Iterator[Changes]:
 
 def _can_run(job: Job) -> bool:
     """Whether the engines pass their rules, without a warning that would rule the layout out."""
-    is_split_needlessly = job.rollout.devices_per_engine <= max(job.cluster.node_sizes) and engine_shares(job)
+    is_split_needlessly = job.rollout.devices_per_engine <= max(job.cluster.node_sizes) and engine_devices_by_node(job)
     has_buffer = dispatch.needed_megabytes(job) <= dispatch.buffer_megabytes(job)
     return not is_split_needlessly and has_buffer and passes(job, "engines")
 

@@ -25,7 +25,7 @@ from vime.spec.loading.other_names import key_for, missing_feature
 from vime.spec.models import Job
 from vime.spec.models.rollout import Rollout
 from vime.spec.planning import dispatch
-from vime.spec.planning.layout import divisors, engine_shares
+from vime.spec.planning.layout import divisors, engine_devices_by_node
 from vime.spec.rules.base import Problems, either, error, rule, warning
 from vime.spec.rules.placement import colocated_devices
 from vime.spec.rules.settings import backend_setting
@@ -85,7 +85,7 @@ def engine_placement(job: Job) -> Problems:
         keys = [_WIDTH, "rollout.devices"] if width > max(job.cluster.node_sizes) else ["rollout.devices", _WIDTH]
         yield error(keys, message, "make one a multiple of the other", _widths(job) | counts)
     else:
-        problems = (problem for shares in engine_shares(job) for problem in _split_problems(job, shares))
+        problems = (problem for shares in engine_devices_by_node(job) for problem in _split_problems(job, shares))
         yield from sorted(problems, key=lambda problem: problem.severity != "error")[:1]
 
 

@@ -12,6 +12,7 @@ from vime.spec.models import Job
 from vime.spec.rules.base import Problem, Problems, error, rule, warning
 
 _OVERRIDES = "model.config_overrides"
+_OTHER_TOOL_FORMATS = ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
 _LENGTH = "max_position_embeddings"
 # vLLM's arguments, past and present, after which it computes another model than the trainer does.
 _ENGINE_ARGS_OF_THE_MODEL = {
@@ -93,6 +94,22 @@ def _engine_changes(job: Job) -> Iterator[_Change]:
         for inner in hf_overrides(value) if name == "hf_overrides" else ():
             if is_model_key(inner) and inner != "attention_dropout":
                 yield [f"{key}.{inner}", key], inner, "engines"
+
+
+@rule("warning", runtime="bundled")
+def tool_format(job: Job) -> Problems:
+    """The job has tools, and vime cannot read the tool calls that its model family is published with.
+
+    Your model may have another chat template, so this is a warning. Doctor reads the real one, and refuses it.
+
+    Fails: model.architecture=moonlight-16b-a3b; rollout.tools=[mine.add]; rollout.max_context_tokens=8192;
+        train.offload.optimizer=true; train.parallel.expert=4; rollout.memory_fraction=0.9
+    Passes: model.architecture=moonlight-16b-a3b; train.offload.optimizer=true; train.parallel.expert=4
+    """
+    shape = job.model.shape
+    if job.rollout.tools and shape and shape.model_type in _OTHER_TOOL_FORMATS and not job.model.chat_template:
+        message = f"vime cannot read the tool calls of a published {shape.model_type} model"
+        yield warning("rollout.tools", message, "set model.chat_template to one with a format of docs/agents.md")
 
 
 @rule("warning")

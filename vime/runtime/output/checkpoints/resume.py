@@ -110,6 +110,11 @@ class _Comparison:
             )
         self.require_length(saved, folder)
         changes = self.changes(saved)
+        if misfit := next((change for change in changes if change.startswith("train.lora")), None):
+            raise JobError(
+                f"{folder} fits only the train.lora that it was saved with ({misfit}); change that back, "
+                "or turn it into a model with `vime export` and start a new job from that"
+            )
         if not any(change.startswith("train.optimizer.") for change in changes):
             changes += self._moved_schedule(saved)
         if changes and not accepts_changes:
@@ -149,7 +154,9 @@ class _Comparison:
         return [f"{schedule}, which moves the learning rate at step {saved.step} from {was:.4g} to {now:.4g}"]
 
     def _advice(self, change: str, saved: Manifest) -> str:
-        """Explains a change that comes from a default, which the user did not write."""
+        """Explains a change whose effect, or whose cause in a default, the user may not know."""
+        if change.startswith("model.weights") and self.job.train.lora:
+            return " (the adapters would be put on these weights; accept only a copy of those they were trained on)"
         if not (change.startswith(CONTEXT) and self.job.eval and has_default_context(self.job)):
             return ""
         kept = " and ".join(f"{key}: {json.dumps(saved.settings[key])}" for key in (CONTEXT, "data.max_prompt_tokens"))

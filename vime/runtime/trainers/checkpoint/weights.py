@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-from vime.runtime.models.checkpoint import NamedTensors, checkpoint_views
+from vime.runtime.models.checkpoint import TensorStream, checkpoint_views
 from vime.runtime.system.errors import JobError
 from vime.spec.families.tensors import ROUTER_BIAS
 
@@ -73,7 +73,7 @@ class _Reader:
         return tensor
 
 
-def fsdp_weights(folder: Path, dtype: torch.dtype) -> NamedTensors:
+def fsdp_weights(folder: Path, dtype: torch.dtype) -> TensorStream:
     reader = _Reader(folder)
     for key in (key for key in reader.shapes if key.endswith(".weight")):  # the others are the optimizer's
         name, tensor = key.removesuffix(".weight"), reader.read(key)
@@ -85,12 +85,12 @@ def in_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(torch.float32 if name.endswith(ROUTER_BIAS) else dtype)
 
 
-def megatron_adapters(folder: Path) -> NamedTensors:
+def megatron_adapters(folder: Path) -> TensorStream:
     reader = _Reader(folder)
     return ((key, reader.read(key)) for key in reader.shapes if not key.startswith(_OPTIMIZER))
 
 
-def megatron_weights(folder: Path, config: Any) -> NamedTensors:
+def megatron_weights(folder: Path, config: Any) -> TensorStream:
     reader = _Reader(folder)
     keys = sorted(key for key in reader.shapes if not key.startswith(_OPTIMIZER))
     for key in (key for key in keys if not key.startswith(_LAYERS)):
@@ -104,7 +104,7 @@ def megatron_weights(folder: Path, config: Any) -> NamedTensors:
             yield from _in_a_layer(reader, key, (), f"model.layers.{layer}.", rest, config)
 
 
-def _in_a_layer(reader: _Reader, key: str, place: tuple[int, ...], prefix: str, name: str, config: Any) -> NamedTensors:
+def _in_a_layer(reader: _Reader, key: str, place: tuple[int, ...], prefix: str, name: str, config: Any) -> TensorStream:
     if name.startswith(_EXPERTS):
         for expert in range(reader.shapes[key][len(place)]):
             yield from _mlp(f"{prefix}mlp.experts.{expert}.", name, reader.read(key, *place, expert))
@@ -116,13 +116,13 @@ def _in_a_layer(reader: _Reader, key: str, place: tuple[int, ...], prefix: str, 
         yield prefix + _known(_IN_A_LAYER, name), reader.read(key, *place)
 
 
-def _mlp(prefix: str, name: str, tensor: Tensor) -> NamedTensors:
+def _mlp(prefix: str, name: str, tensor: Tensor) -> TensorStream:
     """The first matrix is the gate's rows, and then those of the up projection."""
     parts = ["gate_proj", "up_proj"] if name.endswith("linear_fc1.weight") else ["down_proj"]
     return zip((f"{prefix}{part}.weight" for part in parts), tensor.chunk(len(parts)), strict=True)
 
 
-def _qkv(prefix: str, kind: str, tensor: Tensor, config: Any) -> NamedTensors:
+def _qkv(prefix: str, kind: str, tensor: Tensor, config: Any) -> TensorStream:
     """The rows go by key-value head: those of its query heads, of its key and of its value."""
     num_groups = config.num_key_value_heads
     heads = [config.num_attention_heads // num_groups, 1, 1]
