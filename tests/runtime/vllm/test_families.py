@@ -1,13 +1,15 @@
-"""Each family in real vLLM, against transformers: as it is loaded, and after updates."""
+"""Each family in real vLLM, against transformers: as vime exports it, and after updates."""
 
 import json
 
 import pytest
 import torch
 
-from tests.support.models import MOONLIGHT
+from tests.support.models import MOONLIGHT, make_model
+from tests.support.specs import make_job
 from tests.support.vllm import TOLERANCE, serving
 from vime.runtime.models.checkpoint import Checkpoint
+from vime.runtime.models.export import write_model
 from vime.spec.families.limits import model_refusal
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
@@ -42,8 +44,10 @@ def case(name, changes=ONE_ENGINE, tolerance=TOLERANCE, **shape):
     ],
 )
 def test_an_engine_computes_what_transformers_does(tmp_path, shape, changes, tolerance):
-    with serving(tmp_path, changes=changes, **shape) as servers:
-        assert servers.gap_to(servers.first_model) < tolerance
+    start, exported = make_model(tmp_path / "start", **shape), tmp_path / "exported"
+    write_model(Checkpoint(start).trained(), make_job({"model.path": start}), None, exported)
+    with serving(tmp_path, changes=changes | {"model.path": exported}, **shape) as servers:
+        assert max(servers.gap_to(exported), servers.gap_to(start)) < tolerance
         for _ in range(2):
             servers.update(dict(Checkpoint(model := servers.new_model()).trained()))
             assert servers.gap_to(model) < tolerance
