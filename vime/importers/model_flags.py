@@ -9,7 +9,6 @@ from vime.importers.draft import Draft
 from vime.importers.names import shape_by_name
 from vime.importers.options import Options, derived, find_case, json_or_typed, typed, unsupported
 from vime.importers.shell.commands import MISSING_MODEL_FLAG
-from vime.spec.families import FAMILIES
 from vime.spec.families.overrides import CHANGEABLE
 from vime.spec.families.presets import PRESETS, find_preset, preset_name, preset_within
 from vime.spec.models.architecture import Architecture
@@ -108,7 +107,7 @@ def _by_preset(options: Options, model_path: str) -> None:
     for name in [named] if named else PRESETS:
         shape = Architecture.from_config(PRESETS[name].config)
         is_match = len(sizes) > 3 and all(getattr(shape, key) == size for key, size in sizes.items())
-        if is_match and not FAMILIES[shape.model_type].is_in_upstream:
+        if is_match and not shape.family.is_in_upstream:
             break
     else:
         return
@@ -127,7 +126,7 @@ def use_trainer_of_family(draft: Draft) -> None:
     """Moves a Megatron job to FSDP, if only that trains its model. Both compute the same update."""
     shape = shape_by_name(draft)
     is_megatron = "train.backend" not in draft.settings and draft.settings.get("runtime") != "upstream"
-    if not (shape and is_megatron) or "megatron" in FAMILIES[shape.model_type].trainers:
+    if not (shape and is_megatron) or "megatron" in shape.family.trainers:
         return
     draft.set("train.backend", "fsdp", f"vime trains {shape.model_type} only with FSDP")
     unused = [key for key in draft.settings if key.startswith("train.parallel.")]

@@ -11,7 +11,7 @@ from vime.rehearsal.miniature import Miniature
 from vime.runtime.devices.ascend.versions import package_problem
 from vime.spec.backends.engine_args import argument_name
 from vime.spec.models.defaults import with_values
-from vime.spec.models.rollout import Rollout
+from vime.spec.models.rollout import VLLM_ONLY_KEYS, Rollout
 from vime.spec.models.training import Parallel
 from vime.spec.planning.layout import Layout
 
@@ -140,8 +140,7 @@ def _use_fsdp(mini: Miniature, why: str) -> None:
 
 def _use_transformers(mini: Miniature, why: str) -> None:
     job, rollout = mini.job, mini.job.rollout
-    only_vllms = ("devices_per_engine", "data_parallel", "memory_fraction", "expert_parallel", "eager")
-    defaults = {name: Rollout.model_fields[name].default for name in only_vllms}
+    defaults = {name: Rollout.model_fields[name].default for name in VLLM_ONLY_KEYS}
     changes = defaults | {"backend": "transformers", "devices": len(Layout.of(mini.real).engines), "engine_args": {}}
     mini.job = with_values(job, {f"rollout.{name}": value for name, value in changes.items()})
     lost = [f"rollout.{name}" for name, default in defaults.items() if getattr(rollout, name) != default]

@@ -10,7 +10,6 @@ from torch.nn.utils import parametrize
 
 from vime.runtime.models.config import trainable_shape
 from vime.runtime.trainers.lora import initial_a
-from vime.spec.families import FAMILIES
 from vime.spec.families.adapters import adapted_layers
 from vime.spec.families.tensors import stored_name
 from vime.spec.models import Job
@@ -33,7 +32,7 @@ def trained_parameters(job: Job, model: Any) -> Iterator[list[nn.Parameter]]:
         return
     shape, adapters = trainable_shape(job), {}
     for matrix in adapted_layers(shape, lora):
-        name, (num_outputs, num_inputs) = stored_name(FAMILIES[shape.model_type], matrix.name), matrix.shape
+        name, (num_outputs, num_inputs) = stored_name(shape.family, matrix.name), matrix.shape
         a = initial_a(f"{name}.lora_A.weight", (lora.rank, num_inputs), job.seed)
         adapters[model.get_submodule(matrix.name)] = _Adapter(a, num_outputs, lora.scale)
     for layer, adapter in adapters.items():

@@ -13,7 +13,7 @@ from vime.runtime.models.config import read_config, require_plain_weights
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.storage import read_json
 from vime.spec.families import family_of, language_config
-from vime.spec.families.tensors import EMBEDDING, OUTPUT, stored_name
+from vime.spec.families.tensors import EMBEDDING, OUTPUT, ROUTER_BIAS, stored_name
 
 INDEX = "model.safetensors.index.json"
 TensorStream = Iterator[tuple[str, Tensor]]
@@ -21,6 +21,11 @@ TensorStream = Iterator[tuple[str, Tensor]]
 # transformers stacks a layer's experts in these two tensors. Most checkpoints, and every weight sync, do not.
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
+
+
+def dtype_of(name: str, model_dtype: torch.dtype) -> torch.dtype:
+    """A tensor's dtype in a model of this dtype."""
+    return torch.float32 if name.endswith(ROUTER_BIAS) else model_dtype
 
 
 def is_stack(name: str) -> bool:

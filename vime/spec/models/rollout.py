@@ -9,6 +9,7 @@ from vime.spec.models.values import ANY_CASE, DOTTED_PATH, Arguments, Count, Fun
 GenerateHook = Annotated[str, matching(f"multi_agent|{DOTTED_PATH}", "multi_agent or my_module.my_function")]
 
 AGENT_PROCESSES_PER_ENGINE, MAX_DEFAULT_AGENT_PROCESSES = 32, 512
+VLLM_ONLY_KEYS = ("devices_per_engine", "data_parallel", "memory_fraction", "expert_parallel", "eager")
 MAX_CALLS = 1000  # in an episode. It ends an agent that loops, whose timeout would hardly run
 
 

@@ -12,6 +12,7 @@ from vime.spec.backends.engine_args import DERIVED_ENGINE_ARGS, argument_name
 from vime.spec.families.limits import or_use
 from vime.spec.models import Job
 from vime.spec.models.base import Section
+from vime.spec.models.rollout import VLLM_ONLY_KEYS
 from vime.spec.rules.base import Problems, either, error, rule, warning
 
 _DERIVED_DOCKER_FLAGS = {"--name", "--net", "--network", "--entrypoint", "--restart"}
@@ -57,8 +58,7 @@ def _transformers_settings(job: Job) -> Problems:
         yield error("rollout.backend", "the transformers engine runs only on cpu", "use vllm")
         return
     hint = "remove it" + or_use(job, "rollout.backend", "vllm")
-    only_vllms = ("devices_per_engine", "data_parallel", "memory_fraction", "expert_parallel", "eager")
-    for name in _changed_keys(rollout, *only_vllms):
+    for name in _changed_keys(rollout, *VLLM_ONLY_KEYS):
         yield error(f"rollout.{name}", f"the transformers engine cannot honour rollout.{name}", hint)
     for name in rollout.engine_args:
         if name != "max_num_seqs":

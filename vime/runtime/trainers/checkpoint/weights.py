@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-from vime.runtime.models.checkpoint import TensorStream, checkpoint_views
+from vime.runtime.models.checkpoint import TensorStream, checkpoint_views, dtype_of
 from vime.runtime.system.errors import JobError
 from vime.spec.families.tensors import ROUTER_BIAS
 
@@ -82,7 +82,7 @@ def fsdp_weights(folder: Path, dtype: torch.dtype) -> TensorStream:
 
 def in_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A tensor as a trainer of this dtype exports it."""
-    return tensor.to(torch.float32 if name.endswith(ROUTER_BIAS) else dtype)
+    return tensor.to(dtype_of(name, dtype))
 
 
 def megatron_adapters(folder: Path) -> TensorStream:

@@ -1,6 +1,5 @@
 """Exports a sharded policy's weights, under their names in a checkpoint."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from vime.runtime.models.checkpoint import expert_matrices, is_stack
 from vime.runtime.trainers.base import Export
 from vime.runtime.trainers.experts import Experts
-from vime.runtime.trainers.fsdp.shards import ShardedWeight
+from vime.runtime.trainers.fsdp.shards import ShardedWeight, shard_length
 
 
 def export(weights: Iterable[ShardedWeight], device: torch.device, copy: bool) -> Export:
@@ -25,7 +24,7 @@ def export(weights: Iterable[ShardedWeight], device: torch.device, copy: bool) -
 @torch.no_grad()
 def _experts(weight: ShardedWeight, device: torch.device) -> Experts:
     """A stack's rows are experts, so each is whole on one rank."""
-    shard, length = weight.shard(), _shard_length(weight)
+    shard, length = weight.shard(), shard_length(weight.shape[0])
     return Experts(
         names=expert_matrices(weight.name, 0),
         holders=[[[expert // length]] for expert in range(weight.shape[0])],
@@ -40,12 +39,8 @@ def _gather(weight: ShardedWeight, device: torch.device, copy: bool) -> Tensor:
     num_ranks, shard = dist.get_world_size(), weight.shard()
     if num_ranks == 1:
         return shard.to(device, weight.dtype, copy=copy)
-    padded = torch.empty(_shard_length(weight), *shard.shape[1:], dtype=weight.dtype, device=device)
+    padded = torch.empty(shard_length(weight.shape[0]), *shard.shape[1:], dtype=weight.dtype, device=device)
     padded[: len(shard)] = shard
     whole = padded.new_empty(len(padded) * num_ranks, *shard.shape[1:])
     dist.all_gather_into_tensor(whole, padded)  # into a list, HCCL would go through a further copy of the whole
     return whole[: weight.shape[0]]
-
-
-def _shard_length(weight: ShardedWeight) -> int:
-    return math.ceil(weight.shape[0] / dist.get_world_size())

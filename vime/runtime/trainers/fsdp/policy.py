@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from vime.runtime.devices import Device
 from vime.runtime.models.adapter import factor_names, merged
-from vime.runtime.models.checkpoint import Checkpoint
+from vime.runtime.models.checkpoint import Checkpoint, dtype_of
 from vime.runtime.models.config import trainable_config, trainable_shape
 from vime.runtime.models.files import model_folder
 from vime.runtime.models.loading import synced_tensors
@@ -107,7 +107,7 @@ class Policy(nn.Module):
             ShardedWeight(
                 name,
                 tuple(tensor.shape),
-                torch.float32 if name.endswith(ROUTER_BIAS) else self.dtype,
+                dtype_of(name, self.dtype),
                 partial(self._shard, name, tensor, adapters),
             )
             for name, tensor in self.own_tensors().items()

@@ -19,8 +19,12 @@ class ShardedWeight(NamedTuple):
     shard: Callable[[], Tensor]  # this rank's rows. It may be a collective, so all ranks call it
 
 
+def shard_length(num_rows: int) -> int:
+    return math.ceil(num_rows / dist.get_world_size())
+
+
 def own_rows(num_rows: int) -> slice:
-    length = math.ceil(num_rows / dist.get_world_size())
+    length = shard_length(num_rows)
     return slice(min(dist.get_rank() * length, num_rows), min((dist.get_rank() + 1) * length, num_rows))
 
 

@@ -11,12 +11,13 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vime.runtime.models.checkpoint import dtype_of
 from vime.runtime.models.config import read_config, require_plain_weights, shape_of
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import report_progress
 from vime.spec.families import FAMILIES
 from vime.spec.families.megatron import shape_settings
-from vime.spec.families.tensors import EMBEDDING, OUTPUT, ROUTER_BIAS, all_weights
+from vime.spec.families.tensors import EMBEDDING, OUTPUT, all_weights
 from vime.spec.models.architecture import Architecture
 
 BY_VOCABULARY = (EMBEDDING, OUTPUT)
@@ -61,7 +62,7 @@ class HuggingFaceWeights:
             model.output_layer.weight.copy_(shards[model.tp_group.rank()])
 
     def _read(self, name: str, model: Any) -> Tensor:
-        dtype = torch.float32 if name.endswith(ROUTER_BIAS) else model.config.params_dtype
+        dtype = dtype_of(name, model.config.params_dtype)
         try:
             tensor: Tensor = self.files.state[name].to(dtype)
         except (KeyError, OSError, SafetensorError):
