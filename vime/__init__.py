@@ -1,3 +1,3 @@
 """GRPO jobs for Ascend NPUs, from a short YAML spec to a trained model."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

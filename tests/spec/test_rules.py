@@ -121,7 +121,7 @@ FAULTY = [
     (CPU, {"python_path": ["/a:/b"]}, "error path-syntax python_path.0"),
     (DENSE, {"container.mounts": ["/a:/c", "/b:/c/"]}, "error path-syntax container.mounts.1"),
     (DENSE, {"container.image": "registry:5000/vime"}, "warning image-tag container.image"),
-    (DENSE, {"container.image": "vime:0.1.0-a3"}, "warning image-tag container.image"),
+    (DENSE, {"container.image": "vime:0.2.0-a3"}, "warning image-tag container.image"),
     (DENSE, {"env.VLLM_ASCEND_ENABLE_NZ": 1}, "error variable-value env.VLLM_ASCEND_ENABLE_NZ"),
     (DENSE, {"env.ASCEND_LAUNCH_BLOCKING": 1, "rollout.eager": False}, "error variable-value env.ASCEND_LAUNCH_BLOCKING"),
     (DENSE, {"env.CUDA_DEVICE_MAX_CONNECTIONS": 8}, "error variable-value env.CUDA_DEVICE_MAX_CONNECTIONS"),

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.hosts import Hosts
 from tests.support.jobs import ENVIRONMENT, Script, assert_same_learning, kill_all, pids_whose
+from vime import __version__
 from vime.cli.main import main
 from vime.runtime.output.checkpoints.manifest import Manifest
 from vime.runtime.output.checkpoints.resume import decide
@@ -50,7 +51,10 @@ def test_a_spec_compiles_to_the_same_job_and_its_job_file_opens_whole(spec, tmp_
     monkeypatch.chdir(tmp_path)
     assert main(["compile", str(spec)]) == 0
     compiled = json.loads(Path(f"generated/{spec.stem}/job.json").read_text())
-    assert restricted(compiled, stored) | {"vime_version": stored["vime_version"]} == stored
+    # The default image is the one of the compiler's version.
+    image = stored["job"]["container"]["image"].replace(f"vime:{stored['vime_version']}-", f"vime:{__version__}-")
+    stored["vime_version"], stored["job"]["container"]["image"] = __version__, image
+    assert restricted(compiled, stored) == stored
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -85,16 +89,16 @@ def test_status_and_report_read_all_of_a_run(folder, capsys, name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumes_and_ends_with_its_releases_metrics(folder, name):
     script = folder / f"generated/{name}/nodes/local/launch.sh"
-    if not script.exists():  # one run keeps the release's own scripts
+    has_old_scripts = script.exists()  # one run keeps the release's own
+    if not has_old_scripts:
         subprocess.run(["vime", "compile", f"{name}.yaml"], env=ENVIRONMENT, check=True)
     try:
         with Hosts(["a"]) as hosts:  # where the stored ports are free
-            assert (
-                "resuming from step"
-                in Script([*hosts.wrapper("a"), script], folder, ENVIRONMENT).assert_succeeds().text
-            )
+            printed = Script([*hosts.wrapper("a"), script], folder, ENVIRONMENT).assert_succeeds().text
     finally:
         kill_all(set(pids_whose("cwd", folder)) - {os.getpid()})
+    assert "resuming from step" in printed
+    assert (f"vime 0.1.0 compiled this job, and {__version__} runs it" in printed) == has_old_scripts
     expected = read_metrics(folder / f"ended/{name}/metrics.jsonl")
     assert expected[-1]["step"] == 12
     assert_same_learning(restricted(read_metrics(folder / f"runs/{name}/metrics.jsonl"), expected), expected)

@@ -3,7 +3,7 @@
 # Written by vime from the spec: change that and compile again, rather than this file.
 
 container=vime-qwen3-30b-a3b-$VIME_NODE-21000
-image=vime:0.1.0-a2
+image=vime:0.2.0-a2
 docker_args=(
 	--rm --init --name "$container" --network host --shm-size 68719476736 --stop-timeout 3600
 	--privileged

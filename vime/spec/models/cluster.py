@@ -123,7 +123,7 @@ class Cluster(Section):
 
 
 class Container(Section):
-    image: Annotated[str, matching(r"\w[\w./:@-]*", "an image's name, such as vime:0.1.0-a2")] = derived(
+    image: Annotated[str, matching(r"\w[\w./:@-]*", "an image's name, such as vime:0.2.0-a2")] = derived(
         "The image. Default: the local tag that docker/ builds; for upstream, its published one."
     )
     mounts: tuple[NonEmptyText, ...] = key(

@@ -217,7 +217,7 @@ def image_tag(job: Job) -> Problems:
     A2 or A3, not both.
 
     Fails: container.image=vime:latest
-    Passes: container.image=vime:0.1.0-a2
+    Passes: container.image=vime:0.2.0-a2
     """
     if not job.container:
         return

@@ -28,7 +28,7 @@ def platform_setting(job: Job) -> Problems:
     They choose the devices. A platform also takes the image in its own settings. Kubernetes takes an image, a
     numeric user, `shm_size` and `privileged` from `container`, and the rest from `cluster.kubernetes`.
 
-    Fails: cluster.platform.nodes=1; container.image=vime:0.1.0-a2
+    Fails: cluster.platform.nodes=1; container.image=vime:0.2.0-a2
     Passes: cluster.platform.nodes=1
     """
     cluster, container = job.cluster, job.container
