@@ -51,10 +51,9 @@ def test_a_spec_compiles_to_the_same_job_and_its_job_file_opens_whole(spec, tmp_
     monkeypatch.chdir(tmp_path)
     assert main(["compile", str(spec)]) == 0
     compiled = json.loads(Path(f"generated/{spec.stem}/job.json").read_text())
-    # The default image is the one of the compiler's version.
-    image = stored["job"]["container"]["image"].replace(f"vime:{stored['vime_version']}-", f"vime:{__version__}-")
-    stored["vime_version"], stored["job"]["container"]["image"] = __version__, image
-    assert restricted(compiled, stored) == stored
+    # The compiler's version stands in the file, and in the name of the default image.
+    expected = json.loads(path.read_text().replace(stored["vime_version"], __version__))
+    assert restricted(compiled, stored) == expected
 
 
 @pytest.mark.parametrize("name", RUNS)
