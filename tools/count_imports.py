@@ -22,11 +22,12 @@ CAUSES = {
     "Routing replay": r"no routing replay",
     "A model family that vime lacks": r"model family|not of a family",
     "FP8, INT4 or FP16": r"bfloat16;|in bfloat16|in FP8",
-    "Tools as classes, or another agent loop": r"docs/agents\.md|--rollout-function-path",
+    "Tools as classes, or another rollout loop": r"docs/agents\.md|--rollout-function-path",
     "A reward model, or another scorer": r"no reward model|no such scorer",
     "Another estimator, loss or correction": r"vime has (grpo|vanilla)|rollout_correction|KL penalty|logprobs|-tis-",
     "Training draft heads": r"draft heads",
     "Master weights in bfloat16": r"master weights",
+    "A staleness that is not a whole number of steps": r"counts whole steps",
     "Something else": r"",
 }
 

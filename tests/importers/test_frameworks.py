@@ -51,8 +51,8 @@ SETTINGS = [
     (VERL + f"{MODEL}.lora_rank=0 {MODEL}.lora_alpha=4", {"train.lora": None}),
     (VERL + f"+{MODEL}.override_config='{{rope_scaling:{{type:yarn,factor:4}}}}'", {"model.config_overrides": {"rope_scaling": {"type": "yarn", "factor": 4}}}),  # noqa: E501
     (SEPARATE + f"trainer.v1.separate_async.num_warmup_batches=2 {OPTIM}.lr_warmup_steps=8", {"train.overlap": 2, "train.devices": 4, "rollout.devices": 2, "algorithm.correction": False, "train.optimizer.warmup_steps": 2}),  # noqa: E501
-    (FULLY_ASYNC + "async_training.staleness_threshold=0.9", {"train.overlap": 0, "algorithm.correction.high": 2}),
-    (FULLY_ASYNC + "async_training.staleness_threshold=2.5", {"train.overlap": 2}),
+    (FULLY_ASYNC + "async_training.staleness_threshold=0.0", {"train.overlap": 0, "algorithm.correction.high": 2}),
+    (FULLY_ASYNC + "async_training.staleness_threshold=1.0", {"train.overlap": 1}),
     (FULLY_ASYNC + f"async_training.staleness_threshold=1 {OPTIM}.lr_warmup_steps=10", {"train.optimizer.warmup_steps": 5}),  # noqa: E501
     (VERL.replace("python3 -m", "python3 -X faulthandler -m").replace("main_ppo", "main_ppo_sync"), {"placement": "colocated"}),  # noqa: E501
     (VERL + "+ray_kwargs.ray_init.runtime_env.env_vars.HCCL_BUFFSIZE=300", {"env": {"HCCL_BUFFSIZE": "300"}}),
@@ -103,7 +103,6 @@ NOTED = [
     (MEGATRON + f"{OPTIM}.betas=[0.8,0.9]", "does not pass optim.betas"),
     (MEGATRON + f"{MODEL}.path=/m/Moonlight-16B-A3B", "moves the routers' bias"),
     (MEGATRON + f"{MODEL}.path=/m/DeepSeek-V3", "Convert it to bf16"),
-    (FULLY_ASYNC, "staleness_threshold=0.1 limits how far generation runs ahead"),
     (SEPARATE, "the groups that finish first"),
 ]
 # fmt: on
@@ -127,6 +126,18 @@ def test_what_changes_training_heads_the_spec_and_fails(vime_import, script, exp
 @pytest.mark.parametrize(("script", "expected"), NOTED, ids=[expected for _, expected in NOTED])
 def test_what_depends_on_the_version_is_noted(vime_import, script, expected):
     assert expected in vime_import(script).notes
+
+
+@pytest.mark.parametrize(("written", "overlap"), [(None, 1), (0.9, 1), (2.5, 3)])
+def test_a_fractional_staleness_is_refused_until_a_whole_one_is_chosen(vime_import, written, overlap):
+    name = "async_training.staleness_threshold"
+    script = FULLY_ASYNC + (f"{name}={written}" if written else "") + ' "$@"'
+    imported = vime_import(script)
+    assert (imported.exit_code, imported.job().train.overlap) == (1, overlap)
+    assert f"{name}={written or 0.1}: train.overlap counts whole" in imported.unsupported
+    assert f"--arg={name}=N" in imported.unsupported
+    chosen = vime_import(script, f"--arg={name}=2")
+    assert (chosen.unsupported, chosen.job().train.overlap) == ("", 2)
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,7 @@ SETTINGS = [
     (FULLY_ASYNC + "async_training.staleness_threshold=0 rollout.test_freq=2", {"train.overlap": False, "placement": "decoupled", "eval.every": 2}),  # noqa: E501
 ]
 UNSUPPORTED = [
+    (FULLY_ASYNC + "async_training.staleness_threshold=0.5", "staleness_threshold=0.5: train.overlap counts whole"),
     (VERL + "async_training.staleness_threshold=2", "staleness_threshold=2"),
     (SMALL + "--advantage-estimator ppo", "--advantage-estimator ppo: vime has grpo, gspo, cispo"),
     (SMALL + "--hidden-dropout 0.1", "--hidden-dropout 0.1"),

@@ -105,7 +105,7 @@ def _batches(config, entry):
     ahead = "one_step_off" in entry or at(config, "trainer.v1.trainer_mode") == "separate_async"
     if stream := config.get("async_training"):
         prompts = mini * stream["require_batches"] * stream["trigger_parameter_sync_step"]
-        steps, ahead = config["rollout"]["total_rollout_steps"] // prompts, int(stream["staleness_threshold"])
+        steps, ahead = config["rollout"]["total_rollout_steps"] // prompts, stream["staleness_threshold"]
     return {
         "rollout.prompts_per_step": prompts,
         "rollout.samples_per_prompt": group,

@@ -115,8 +115,7 @@ def _by_preset(options: Options, model_path: str) -> None:
         _KEY, None if name == preset_name(model_path) else name, "" if named else "assumed from the sizes"
     )
     if "--moe-router-enable-expert-bias" in options and options.peek(rate := "--moe-router-bias-update-rate") != 0:
-        options.values.setdefault(rate, ["0.001"])  # so that the report shows the default
-        options.refuse(rate, "vime keeps the routers' bias fixed")
+        options.refuse(rate, "vime keeps the routers' bias fixed", 0.001)
     for flag in options.unread():
         if find_case(flag, [OTHER_FAMILY, UNREAD_SHAPE]):
             options.words(flag, _KEY)

@@ -118,7 +118,10 @@ class Options:
         for name in filter(_pattern(patterns).match, self.values):
             self.draft.account(name, "dropped", reason)
 
-    def refuse(self, name: str, reason: str) -> None:
+    def refuse(self, name: str, reason: str, default: Any = None) -> None:
+        """Records an option as unsupported. The report shows `default`, the framework's, if the script has no value."""
+        if default is not None:
+            self.values.setdefault(name, [str(default)])
         self.draft.entries.pop(name, None)
         self.draft.account(self._shown(name), "unsupported", reason)
         self.values.pop(name, None)

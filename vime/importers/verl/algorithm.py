@@ -88,8 +88,8 @@ def _kl_in_reward(options: Overrides) -> None:
     if has_switch or options.peek(name) == 0:
         return
     if options.early_key:
-        options.values.setdefault(name, ["0.001"])  # so that the report shows the default
-        options.refuse(name, "early verl subtracts this KL penalty from the reward; algorithm.kl_loss_coef is nearest")
+        reason = "early verl subtracts this KL penalty from the reward; algorithm.kl_loss_coef is the nearest"
+        options.refuse(name, reason, 0.001)
     elif name in options:
         options.draft.notes.append(f"Before verl 0.4, {name} put a KL penalty in the reward. There is none here.")
 

@@ -37,8 +37,7 @@ def import_dynamic_sampling(options: Overrides) -> None:
 def _metric(options: Overrides) -> None:
     metric = options.text(name := f"{_FILTER}.metric", DYNAMIC_SAMPLING) or "reward"
     if metric in _METRICS_AFTER_PENALTY and options.draft.has(OVERLONG):
-        options.values.setdefault(name, [metric])  # so that the report shows the default
-        options.refuse(name, "it includes the length penalty, and vime filters by the reward before that")
+        options.refuse(name, "it includes the length penalty, and vime filters by the reward before that", metric)
     elif metric not in (*_METRICS_BEFORE_PENALTY, *_METRICS_AFTER_PENALTY):
         options.refuse(name, f"vime filters by the reward, or by {DYNAMIC_SAMPLING}.function")
     elif metric == "acc" and options.draft.has("reward.function"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from vime.importers.environment import devices_on_a_node
 from vime.importers.launch import TrainingCommand
-from vime.importers.options import computed
+from vime.importers.options import computed, is_number
 from vime.importers.verl.overrides import ACTOR, ROLLOUT, TRAINER_MODE, Overrides
 
 # The batches that these loops train on between two weight updates.
@@ -57,15 +57,16 @@ def _steps_ahead(options: Overrides) -> Any:
         options.words(TRAINER_MODE, key)
         options.words(_SYNC_STEPS[options.loop], "train.samples_per_update")
         return options.value("trainer.v1.separate_async.num_warmup_batches", key, 1)
-    if isinstance(ahead := options.value(threshold, key, 0.1), float):
-        # It is an upper limit, which only rounding down keeps.
-        options.draft.notes.append(
-            f"staleness_threshold={ahead} limits how far generation runs ahead. train.overlap counts whole steps, so "
-            f"it is rounded down, and the job is slower. {math.ceil(ahead)} is faster, with staler samples than the "
-            "script allows."
-        )
-        return math.floor(ahead)
-    return ahead
+    ahead = options.value(threshold, key, 0.1)
+    if not is_number(ahead) or isinstance(ahead, int):
+        return ahead
+    reason = (
+        f"train.overlap counts whole steps. The spec has {math.ceil(ahead)}, which allows staler samples than the "
+        f"script; {math.floor(ahead)} allows less overlap. Choose one in the spec, or give the script a whole "
+        f'number: with --arg={threshold}=N, if it passes on "$@"'
+    )
+    options.refuse(threshold, reason, ahead)
+    return math.ceil(ahead)
 
 
 def scheduler_steps(options: Overrides) -> Any:
