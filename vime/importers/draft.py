@@ -36,8 +36,13 @@ class Draft:
     entries: dict[str, Disposition] = field(default_factory=dict)  # by flag or variable
     notes: list[str] = field(default_factory=list)  # what was assumed, or differs a little
 
+    @property
+    def is_upstream(self) -> bool:
+        """Whether the job runs upstream's train.py, which takes the flags that vime has no key for."""
+        return self.settings.get("runtime") == "upstream"
+
     def set(self, key: str, value: Any, comment: str = "") -> None:
-        """Sets a key, unless the value is None or vime's default."""
+        """Sets a key. None or vime's default is not written, and leaves an earlier value in place."""
         *section, name = key.split(".")
         default = getattr(fields_at(tuple(section)).get(name), "default", None)
         is_default = (tuple(value) if isinstance(value, list) else value) == default
@@ -60,6 +65,7 @@ class Draft:
             self.set("output_root", "/data/runs", "assumed: the script names no fixed folder")
 
     def account(self, name: str, fate: Fate, detail: str) -> None:
+        """Records what became of a flag or variable, for the report."""
         self.entries[name] = Disposition(fate, detail)
 
     def grouped(self, fate: Fate) -> dict[str, list[str]]:
@@ -82,6 +88,7 @@ class Draft:
         return "\n".join([*lines, "", ""])
 
     def as_yaml(self) -> str:
+        """Returns the spec, under a header that lists what is unsupported and what to check."""
         lines = [f"# {printable(self.origin)}"]
         unsupported = [f"{', '.join(names)}: {why}" for why, names in self.grouped("unsupported").items()]
         for title, items in (

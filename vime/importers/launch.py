@@ -1,18 +1,18 @@
-"""Finds the training command among a script's commands, and masks the credentials in it."""
+"""Finds the training command among a script's commands, with the variables that it gets."""
 
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from vime.importers.masking import credentials_among, without_credentials
 from vime.importers.nearby import Nearby, below
 from vime.importers.shell.commands import Call, Trace
 from vime.importers.shell.values import ScriptError, from_shell, hole, is_known
-from vime.spec.credentials import may_be_credential, replaced, suspicion_of
-from vime.spec.loading.placeholders import CREDENTIAL, placeholder
+from vime.spec.loading.placeholders import placeholder
 
 ENTRY_POINT = re.compile(
     r"(?:^|/)train(?:_async)?\.py$|^(?:verl|recipe|dapo)[\w.]*\.(?:main_(?:da|p)po(?:_sync|_v0)?|\w*async_main)$"
@@ -20,8 +20,6 @@ ENTRY_POINT = re.compile(
 # The end of the path of verl's own file for `ray job submit`. It has only variables that vime drops or derives.
 _VERLS_RUNTIME_ENV = "verl/trainer/runtime_env.yaml"
 _MAX_WORDS, _MAX_WORD = 2000, 8192
-
-_MAX_VALUES = 50
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,7 @@ def has_launch(trace: Trace) -> bool:
 
 
 def find_launch(trace: Trace, script_folder: Path) -> TrainingCommand:
+    """Returns the script's first training command, with its credentials masked."""
     launches = [(call, at) for call in trace.calls if (at := _entry_at(call)) is not None]
     if not launches:
         ending = f"; it exits at {trace.last_exit}, perhaps for want of an argument or --env" * bool(trace.last_exit)
@@ -71,11 +70,11 @@ def find_launch(trace: Trace, script_folder: Path) -> TrainingCommand:
     if call.words[0] in ("ssh", "docker", "singularity", "apptainer"):
         unread[call.place] = f"`{call.words[0]}` gives the run an environment of its own"
     flags = ((flag, value) for flag, value in pairwise(call.words) if re.fullmatch(r"--[\w-]+", flag))
-    secrets = _credentials_among([*trace.assignments, *(pair for pair in flags if not pair[1].startswith("--"))])
+    secrets = credentials_among([*trace.assignments, *(pair for pair in flags if not pair[1].startswith("--"))])
 
     def readable(text: str) -> str:
         text = text if len(text) <= _MAX_WORD else hole("a very long value")
-        return from_shell(_without_credentials(text, secrets, hole(CREDENTIAL)), placeholder)
+        return from_shell(without_credentials(text, secrets), placeholder)
 
     env = {name: readable(value) for name, value in call.env.items()}
     nearby, notes = Nearby(script_folder, readable(call.folder), readable), list[str]()
@@ -87,6 +86,7 @@ def find_launch(trace: Trace, script_folder: Path) -> TrainingCommand:
 
 
 def flag_value(words: list[str] | tuple[str, ...], flag: str) -> str | None:
+    """Returns the value of `--flag VALUE` or `--flag=VALUE`, or None without the flag."""
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word == flag or word.startswith(f"{flag}="):
             return word.partition("=")[2] or following
@@ -124,25 +124,3 @@ def _runtime_env_json(call: Call, at: int, readable: Callable[[str], str], unrea
     except (ValueError, AttributeError, RecursionError):
         unread["--runtime-env-json"] = "it is not known to be JSON; copy the variables that matter into env"
         return {}
-
-
-def is_credential_name(name: str) -> bool:
-    """Whether the name of a variable, flag or dotted key suggests a credential, whatever its value is."""
-    return suspicion_of(name) in ("certain", "likely")
-
-
-def _without_credentials(text: str, named_values: Iterable[str], hide: str) -> str:
-    """Replaces with `hide` the named values, and every credential that its pattern reveals."""
-    for value in named_values:
-        text = text.replace(value, hide)
-    return replaced(text, lambda secret: hide, _is_known_credential)
-
-
-def _credentials_among(assignments: Iterable[tuple[str, str]]) -> list[str]:
-    """Returns the credentials' values, longest first. Very short ones are left out, as they match other text."""
-    found = (value for name, value in assignments if len(value) > 5 and _is_known_credential(name, value))
-    return sorted(dict.fromkeys(found), key=len, reverse=True)[:_MAX_VALUES]
-
-
-def _is_known_credential(name: str, value: str) -> bool:
-    return is_known(value) and may_be_credential(name, value)

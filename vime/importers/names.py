@@ -1,4 +1,4 @@
-"""What the names of a script's model and data tell, where no setting does."""
+"""Recognises a model or a data set by its name, where the script has no setting that describes it."""
 
 import re
 
@@ -29,6 +29,7 @@ def shape_by_name(draft: Draft) -> Architecture | None:
 
 
 def refuse_by_names(draft: Draft, is_verl: bool) -> None:
+    """Records as unsupported a model or data whose name shows images, quantization or a family that vime lacks."""
     path = draft.settings["model.path"]
     if _PUBLISHED_IN_FP8.fullmatch(preset_name(path)) and "bf16" not in path.lower():
         fix = "is published in FP8. Convert it to bf16, and give that folder as model.path"

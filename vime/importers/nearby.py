@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vime.importers.shell.commands import SCRIPT_FOLDER
+from vime.importers.shell.commands import MAX_LEVELS_UP, SCRIPT_FOLDER
 from vime.importers.shell.source import read_script
 from vime.importers.shell.values import ScriptError, from_shell, to_shell
 from vime.spec.findings import SpecError
@@ -15,12 +15,13 @@ from vime.spec.loading.placeholders import has_placeholder, placeholder
 from vime.spec.loading.tree import YamlNode
 
 _SCRIPT_FOLDER, _START = from_shell(SCRIPT_FOLDER, placeholder), placeholder("$PWD")
-_LEVELS = 6  # a script may be started this far above its folder
 _MAX_SETTINGS = 2000
 
 
 @dataclass(frozen=True)
 class Nearby:
+    """Where a command's relative paths lead, on the nodes and beside the script."""
+
     script_folder: Path
     working_folder: str  # the command's, which may have placeholders
     readable: Callable[[str], str]  # converts the shell's text, and masks its credentials
@@ -32,8 +33,9 @@ class Nearby:
         return f"{self.working_folder}/{posixpath.normpath(path)}".removesuffix("/.")
 
     def find(self, path: str) -> Path | None:
+        """Finds a file on this machine. The command may start in the script's folder, or in one above it."""
         whole = self.absolute(path).replace(_SCRIPT_FOLDER, str(self.script_folder))
-        starts = [self.script_folder, *self.script_folder.parents][:_LEVELS]
+        starts = [self.script_folder, *self.script_folder.parents[:MAX_LEVELS_UP]]
         paths = (os.path.normpath(whole.replace(_START, str(start))) for start in starts)
         return next((Path(each) for each in paths if not has_placeholder(each) and os.path.isfile(each)), None)
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from vime.importers.draft import Draft, Fate
-from vime.importers.launch import is_credential_name
+from vime.importers.masking import is_credential_name
 from vime.spec.backends.upstream import known_flags
 from vime.spec.loading.placeholders import has_placeholder, is_placeholder, placeholder
 from vime.spec.loading.tree import Bare
@@ -42,6 +42,7 @@ def unsupported(reason: str, names: str, unless: str = "") -> Case:
 
 
 def find_case(name: str, cases: list[Case]) -> Case | None:
+    """Returns the first case whose patterns match the name."""
     return next((case for case in cases if _pattern(case.names).match(name)), None)
 
 
@@ -51,6 +52,7 @@ def _pattern(names: str) -> re.Pattern[str]:
 
 
 def typed(text: str) -> Any:
+    """Converts text as YAML would. A whole float, such as 1.0, becomes an int."""
     value = Bare(text).guess()
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e9 else value
 
@@ -66,6 +68,8 @@ def computed(description: str, formula: Callable[..., int], *numbers: Any) -> in
 
 
 class Options:
+    """A command's options by name. A method that takes a spec `key` records the option as mapped to that key."""
+
     def __init__(self, draft: Draft, values: Mapping[str, list[str]], framework: str) -> None:
         self.draft, self.values, self.framework = draft, dict(values), framework
 
@@ -73,23 +77,31 @@ class Options:
         return name in self.values
 
     def peek(self, name: str, default: Any = None) -> Any:
+        """Returns an option's value, and records nothing."""
         return typed(self.values[name][0]) if self.values.get(name) else default
 
-    def words(self, name: str, key: str) -> list[str]:
+    def mark_mapped(self, name: str, key: str) -> None:
         if name in self.values:
             self.draft.account(name, "mapped", key)
+
+    def words(self, name: str, key: str) -> list[str]:
+        """Reads an option that takes any number of words."""
+        self.mark_mapped(name, key)
         return self.values.get(name, [])
 
     def switch(self, name: str, key: str) -> bool:
+        """Reads a flag that takes no value, and returns whether it is given."""
         self._refuse_extra(name, self.words(name, key))
         return name in self.values
 
     def text(self, name: str, key: str) -> str | None:
+        """Reads an option's one value as it is written."""
         first, *extra = self.words(name, key) or [placeholder(f"the value of {name}")]
         self._refuse_extra(name, extra)
         return first if name in self.values else None
 
     def value(self, name: str, key: str, default: Any = None) -> Any:
+        """Reads an option's one value as a number, a boolean or text."""
         text = self.text(name, key)
         return default if text is None else typed(text)
 
@@ -109,12 +121,15 @@ class Options:
         return choices.get(text, text)
 
     def if_default(self, *names: str) -> str:
+        """Returns the spec's comment for a value that none of these options has set."""
         return "" if any(name in self.values for name in names) else f"{self.framework}'s default"
 
     def require(self, name: str, key: str) -> Any:
+        """Reads an option that has no default. Without it, the value is a placeholder."""
         return self.value(name, key, placeholder(f"the value that {name} would have"))
 
     def drop(self, reason: str, patterns: str) -> None:
+        """Records the matching options as having no effect on what is learnt."""
         for name in filter(_pattern(patterns).match, self.values):
             self.draft.account(name, "dropped", reason)
 
@@ -130,6 +145,7 @@ class Options:
         return [name for name in self.values if name not in self.draft.entries]
 
     def settle(self, cases: list[Case]) -> None:
+        """Gives each unread option the fate of its first matching case. Without one, it is unsupported."""
         for name in self.unread():
             case, words = find_case(name, cases), self.values[name]
             if case is None:
@@ -163,7 +179,7 @@ def import_top_k(options: Options, name: str, key: str, default: int | None = No
     if count == 1 and key == "eval.top_k":
         options.draft.set("eval.temperature", 0, "greedy, as a top-k of 1 is")
         options.draft.unset("eval.top_p")
-        options.words(name, "eval.temperature")
+        options.mark_mapped(name, "eval.temperature")
     elif count != options.draft.settings.get("rollout.top_k", 0):
         options.draft.set(key, count, options.if_default(name))
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from vime.importers.draft import Draft, job_name
 from vime.importers.environment import import_variables
-from vime.importers.launch import ENTRY_POINT, TrainingCommand, find_launch, flag_value, has_launch
-from vime.importers.model_flags import use_trainer_of_family
+from vime.importers.launch import TrainingCommand, find_launch, flag_value, has_launch
+from vime.importers.model import use_trainer_of_family
 from vime.importers.names import refuse_by_names
+from vime.importers.page import script_in
 from vime.importers.shell.commands import Trace
 from vime.importers.shell.interpreter import follow
 from vime.importers.shell.source import read_script
@@ -21,11 +22,6 @@ from vime.spec.models.hardware import HARDWARE
 _CUT_OFF = re.compile(r"--[a-z][\w-]*|\+*[a-z_]+(?:\.\w+)+(?==)", re.ASCII)
 _MODEL_OPTIONS = ("--hf-checkpoint", "actor_rollout_ref.model.path=")
 _MAX_NAMED = 12
-
-_PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".rst")
-_FENCE = re.compile(r"([ \t]*)(`{3,}|~{3,})\s*([\w-]*)[^`]*")
-_SHELL_LANGUAGES = ("", "bash", "sh", "shell", "zsh")
-_COMMANDS = re.compile(r"(unset|export|source|echo|import|from|for|ray|pip3?|python3?|cd|local|mkdir|rm)\b")
 
 
 def import_script(
@@ -60,6 +56,7 @@ def import_script(
 def trace_launch(
     path: Path, text: str, hardware: str | None, env: Mapping[str, str], arguments: Sequence[str]
 ) -> tuple[Trace, TrainingCommand]:
+    """Evaluates a script without running it, and finds its training command."""
     trace = follow(path, text, arguments, env, has_launch, HARDWARE[hardware or "a2"].is_ascend)
     try:
         return trace, find_launch(trace, path.resolve().parent)
@@ -85,58 +82,7 @@ def _note_assumptions(draft: Draft, trace: Trace) -> None:
         else:
             draft.notes.append(f"{stray} is cut off from the command before it, so it never took effect.")
     if names := [name for name in trace.assumed_unset if name != "@"]:
-        listed = ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
+        listed = ", ".join(names[:_MAX_NAMED])
+        if len(names) > _MAX_NAMED:
+            listed += f" and {len(names) - _MAX_NAMED} more"
         draft.notes.append(f"Taken as unset, so that the script's defaults hold: {listed}. --env gives a value.")
-
-
-def script_in(path: Path, text: str) -> str:
-    if path.suffix.lower() not in _PAGE_SUFFIXES:
-        return text
-    lines = text.split("\n")
-    kept = _fenced(lines) or _unfenced(lines)
-    return "\n".join(kept.get(number, "") for number in range(len(lines)))
-
-
-def _is_launch(line: str) -> bool:
-    words = line[:1000].replace('"', "").split()
-    is_command = any(re.search(r"(^|/)python[\d.]*$", word) for word in words) and not words[0].startswith("#")
-    return is_command and any(map(ENTRY_POINT.search, words))
-
-
-def _fenced(lines: list[str]) -> dict[int, str]:
-    """Returns by line number the shell blocks up to the first training command, from the last `#!` before it."""
-    kept: dict[int, str] = {}
-    opening, has_launch = None, False
-    for number, line in enumerate(lines):
-        fence = _FENCE.fullmatch(line[:200])
-        if opening is None:
-            opening = fence
-        elif fence and fence[2].startswith(opening[2]) and not fence[3]:
-            if has_launch:
-                break
-            opening = None
-        elif opening[3].lower() in _SHELL_LANGUAGES:
-            line = line.removeprefix(opening[1])
-            if line.startswith("#!") and not has_launch:
-                kept.clear()
-            kept[number], has_launch = line, has_launch or _is_launch(line)
-    return kept if has_launch else {}
-
-
-def _unfenced(lines: list[str]) -> dict[int, str]:
-    """Returns by line number the training command and the lines before it, back to a `#!` or to prose."""
-    start = end = next((number for number, line in enumerate(lines) if _is_launch(line)), -1)
-    if start < 0:
-        return {}
-    while start and not lines[start].startswith("#!") and not _is_prose(lines, start - 1):
-        start -= 1
-    while lines[end].endswith("\\") and end + 1 < len(lines):
-        end += 1
-    return {number: lines[number] for number in range(start, end + 1)}
-
-
-def _is_prose(lines: list[str], number: int) -> bool:
-    line = lines[number]
-    if lines[number + 1].strip() or line[:1] in ("", " ", "\t") or re.search(r"""[=$|;&#"<>]| -""", line):
-        return False
-    return not _COMMANDS.match(line) and (len(line.split()) > 4 or bool(re.match(r"[A-Z][a-z]", line)))

@@ -22,6 +22,7 @@ from vime.importers.shell.values import NAME, USUAL_IFS, Status, Variable, from_
 from vime.importers.shell.words import Assignment, Literal, Word, unreadable
 
 SCRIPT_FOLDER = hole("the script's folder")
+MAX_LEVELS_UP = 5  # a script may be started this far above its folder
 # A model file that is not there gives MODEL_ARGS one word: this, and its name.
 MISSING_MODEL_FLAG = "--model-file"
 
@@ -39,6 +40,8 @@ class Call(NamedTuple):
 
 @dataclass
 class Trace:
+    """The programs that a script would start, and what was assumed on the way."""
+
     assumed_unset: dict[str, None]
     assignments: dict[tuple[str, str], None]
     calls: list[Call] = field(default_factory=list)
@@ -210,7 +213,8 @@ class Commands:
         whole = self._absolute(path)
         names = [whole]
         if whole.startswith(hole("$PWD")):
-            names = [SCRIPT_FOLDER + "/.." * level + whole.removeprefix(hole("$PWD")) for level in range(6)]
+            starts = (SCRIPT_FOLDER + "/.." * level for level in range(MAX_LEVELS_UP + 1))
+            names = [start + whole.removeprefix(hole("$PWD")) for start in starts]
         for name in names:
             self.scope.budget.spend(20)
             rest = name.removeprefix(SCRIPT_FOLDER)

@@ -12,7 +12,7 @@ from vime.importers.shell.values import USUAL_IFS, Scope, Variable, hole, hole_f
 from vime.importers.shell.words import DEFAULT_OPERATORS, Arithmetic, Literal, Parameter, Parts, Substitution
 
 _BRACES = re.compile(r"\{(?:([^{},]*,[^{}]*)|(-?(?:0|[1-9]\d{0,17}))\.\.(-?(?:0|[1-9]\d{0,17})))\}")
-_CASES: dict[str, Callable[[str], str]] = {
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "^^": lambda text: text.encode("latin-1").upper().decode("latin-1"),
     ",,": lambda text: text.encode("latin-1").lower().decode("latin-1"),
 }
@@ -195,8 +195,8 @@ class Expander:
         if not is_known(text) or not is_known(pattern):
             is_folder = operator == "%" and pattern in ("/", "/*") and "/" in text and is_known(text.rpartition("/")[2])
             return (text.removesuffix("/") if pattern == "/" else text.rpartition("/")[0]) if is_folder else None
-        if operator in _CASES and not pattern:
-            return _CASES[operator](text)
+        if operator in _CASE_CHANGES and not pattern:
+            return _CASE_CHANGES[operator](text)
         if operator in ("/", "//"):
             return self._replaced(text, pattern, self.text(part.replacement), operator == "//")
         if operator not in ("#", "##", "%", "%%"):

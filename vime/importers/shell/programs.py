@@ -96,6 +96,7 @@ def negate(status: Status) -> Status:
 
 
 def holds(operands: Sequence[Operand], matches: Callable[[str, str], bool]) -> Status:
+    """Evaluates the condition of `test`, `[` or `[[`."""
     texts = [operand.text for operand in operands]
     if len(texts) == 3 and texts[1] in _BINARY:
         return _compare(texts[0], texts[1], operands[2], matches)

@@ -41,7 +41,7 @@ class ParsedScript:
 
         root = Parser(_bash()).parse(read).root_node
         if time.process_time() >= deadline:
-            raise ScriptError(f"{name} is too tangled to parse; check it with `bash -n`")
+            raise ScriptError(f"{name} takes too long to parse; check it with `bash -n`")
         return cls(name, text, root)
 
     def place(self, offset: int) -> str:

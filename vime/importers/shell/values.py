@@ -31,6 +31,7 @@ class ScriptError(InputError):
 
 
 def hole(description: str) -> str:
+    """Returns text that stands for an unknown value. In the spec, it becomes a placeholder with this description."""
     return _OPEN + "".join(chr(_SHIFT + ord(char)) for char in description[:80] if char <= "\xff") + _CLOSE
 
 

@@ -26,7 +26,7 @@ def import_algorithm(options: Options) -> None:
     average = "token" if is_per_token else "sample"
     draft.set("algorithm.loss_average", average, options.if_default("--calculate-per-token-loss"))
     _kl_term(options)
-    if draft.settings.get("runtime") != "upstream":  # which takes the flags themselves
+    if not draft.is_upstream:
         for part in (_policy_loss, _correction, _dynamic_sampling):
             part(options)
         if options.switch("--disable-grpo-std-normalization", "algorithm.advantage"):
@@ -48,7 +48,7 @@ def _kl_term(options: Options) -> None:
             options.draft.notes.append(
                 "--kl-loss-coef has no effect without --use-kl-loss, so there is no KL term here either."
             )
-    options.drop("GRPO's advantages take no notice of it", "--kl-coef --gamma --lambd")
+    options.drop("GRPO's advantages do not read it", "--kl-coef --gamma --lambd")
 
 
 def _policy_loss(options: Options) -> None:

@@ -1,6 +1,6 @@
 """The flags of slime and upstream vime that have no spec key. The first matching case applies."""
 
-from vime.importers.model_flags import FROM_THE_CONFIG, OTHER_FAMILY, UNREAD_SHAPE
+from vime.importers.model import FROM_THE_CONFIG, OTHER_FAMILY, UNREAD_SHAPE
 from vime.importers.options import derived, dropped, unsupported
 
 CASES = [

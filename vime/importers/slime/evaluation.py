@@ -23,7 +23,7 @@ _SET_KEYS = {
 
 
 def import_eval(options: Options, nearby: Nearby) -> None:
-    draft, is_bundled = options.draft, options.draft.settings.get("runtime") != "upstream"
+    draft = options.draft
     sets: dict[str, dict[str, Any]] = {}
     if "--eval-interval" in options:
         sets = _sets_of_file(options, nearby) if _CONFIG in options else _sets_of_flag(options)
@@ -38,7 +38,7 @@ def import_eval(options: Options, nearby: Nearby) -> None:
     options.copy("--n-samples-per-eval-prompt", "eval.samples_per_prompt", 1)
     options.copy("--eval-temperature", "eval.temperature")
     options.copy("--eval-top-p", "eval.top_p")
-    if is_bundled:
+    if not draft.is_upstream:
         import_top_k(options, "--eval-top-k", "eval.top_k")
     options.copy("--eval-max-response-len", "eval.max_response_tokens")
     draft.set("eval.at_start", not options.switch("--skip-eval-before-train", "eval.at_start"))

@@ -1,1 +1,1 @@
-"""Imports the Hydra overrides of verl and of its DAPO recipe. The defaults are those of verl 0.9.1."""
+"""Imports the Hydra overrides of verl and of its DAPO recipe. docs/import.md says whose defaults are assumed."""

@@ -1,23 +1,22 @@
-"""Imports a verl command as a whole, with its model, engines, output and tracking."""
+"""Imports a verl command as a whole, with its model, output and tracking."""
 
-import operator
 import posixpath
 from typing import Any
 
+from vime.importers.cluster import import_cluster
 from vime.importers.draft import Draft, job_name
-from vime.importers.environment import add_secret, describe_cluster
+from vime.importers.environment import add_secret
 from vime.importers.launch import TrainingCommand
-from vime.importers.model_flags import import_verl_overrides
+from vime.importers.model import import_verl_overrides
 from vime.importers.names import shape_by_name
-from vime.importers.options import computed, import_top_k, is_number, typed
 from vime.importers.verl.algorithm import import_algorithm
 from vime.importers.verl.cases import CASES
 from vime.importers.verl.data import import_data, import_eval
+from vime.importers.verl.engines import import_engines
 from vime.importers.verl.loop import import_loop
 from vime.importers.verl.overrides import ACTOR, MODEL, ROLLOUT, Overrides, hydra_list
 from vime.importers.verl.tools import import_tools
 from vime.importers.verl.trainer import import_trainer
-from vime.spec.backends.engine_args import DERIVED_ENGINE_ARGS
 from vime.spec.loading.placeholders import has_placeholder, placeholder
 
 _COPIED: list[tuple[str, str, Any]] = [
@@ -36,8 +35,7 @@ _COPIED: list[tuple[str, str, Any]] = [
     (f"{ROLLOUT}.max_model_len", "rollout.max_context_tokens", None),
     (f"{ROLLOUT}.engine_kwargs.vllm.max_model_len", "rollout.max_context_tokens", None),
 ]
-_PROMPTS, _BIAS_RATE = "data.max_prompt_tokens", "moe_router_bias_update_rate"
-_ENGINE_ARGUMENTS = ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching")
+_BIAS_RATE = "moe_router_bias_update_rate"
 
 
 def import_verl(draft: Draft, launch: TrainingCommand, hardware: str | None) -> None:
@@ -45,22 +43,13 @@ def import_verl(draft: Draft, launch: TrainingCommand, hardware: str | None) -> 
     for name, key, default in _COPIED:
         options.copy(name, key, default)
     devices, per_node = import_loop(options, launch)
-    parts = (
-        _model,
-        import_trainer,
-        _router_bias,
-        import_data,
-        _engine_layout,
-        _engine,
-        import_tools,
-        import_algorithm,
-        import_eval,
-    )
-    for part in (*parts, _output, _tracking):
+    for part in (_model, import_trainer, _router_bias, import_data, import_engines, import_tools):
         part(options)
-    describe_cluster(draft, launch, devices, per_node, hardware)
+    for part in (import_algorithm, import_eval, _output, _tracking):
+        part(options)
+    import_cluster(draft, launch, devices, per_node, hardware)
     for name in options.env:
-        options.words(f"ray_kwargs.ray_init.runtime_env.env_vars.{name}", "env")
+        options.mark_mapped(f"ray_kwargs.ray_init.runtime_env.env_vars.{name}", "env")
     launch.env.update(options.env)
     options.settle(CASES)
 
@@ -80,37 +69,6 @@ def _router_bias(options: Overrides) -> None:
     is_megatron = "train.backend" not in options.draft.settings
     if is_megatron and shape and shape.model_type == "deepseek_v3" and rate not in options:
         options.draft.notes.append(f"Unless {_BIAS_RATE} is 0, Megatron moves the routers' bias. vime keeps it fixed.")
-
-
-def _engine_layout(options: Overrides) -> None:
-    draft, key = options.draft, "rollout.devices_per_engine"
-    tensor = options.value(name := f"{ROLLOUT}.tensor_model_parallel_size", key, 2)
-    data = options.copy(f"{ROLLOUT}.data_parallel_size", "rollout.data_parallel", 1)
-    devices = tensor if data == 1 else computed("an engine's devices", operator.mul, tensor, data)
-    draft.set(key, devices, options.if_default(name) if data == 1 else f"tensor x data: {tensor} x {data}")
-    key = "rollout.expert_parallel"
-    is_asked = options.value(f"{ROLLOUT}.engine_kwargs.vllm.enable_expert_parallel", key) is True
-    draft.set(key, options.value(f"{ROLLOUT}.expert_parallel_size", key, 1) != 1 or is_asked)
-
-
-def _engine(options: Overrides) -> None:
-    draft, key, prefix = options.draft, "rollout.engine_args", f"{ROLLOUT}.engine_kwargs.vllm."
-    import_top_k(options, f"{ROLLOUT}.top_k", "rollout.top_k")
-    options.drop("it is for images", f"{prefix}*mm_*")
-    padded, longest = options.value(name := f"{ROLLOUT}.prompt_length", _PROMPTS), draft.settings.get(_PROMPTS)
-    if is_number(padded) and is_number(longest) and padded < longest:
-        options.refuse(name, "it is below data.max_prompt_length, and vime cuts no prompt")
-    arguments = {
-        name: options.value(f"{ROLLOUT}.{name}", key) for name in _ENGINE_ARGUMENTS if f"{ROLLOUT}.{name}" in options
-    }
-    for override in options.unread():
-        name, *inner = override.removeprefix(prefix).split(".")
-        if override.startswith(prefix) and name not in DERIVED_ENGINE_ARGS and len(inner) < 2:
-            text = options.text(override, key) or ""
-            value = list(map(typed, hydra_list(text))) if text.startswith("[") else typed(text)
-            others = arguments[name] if isinstance(arguments.get(name), dict) else {}
-            arguments[name] = others | {inner[0]: value} if inner else value
-    draft.set(key, arguments)
 
 
 def _output(options: Overrides) -> None:

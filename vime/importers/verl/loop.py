@@ -4,7 +4,7 @@ import math
 import operator
 from typing import Any
 
-from vime.importers.environment import devices_on_a_node
+from vime.importers.cluster import devices_on_a_node
 from vime.importers.launch import TrainingCommand
 from vime.importers.options import computed, is_number
 from vime.importers.verl.overrides import ACTOR, ROLLOUT, TRAINER_MODE, Overrides
@@ -33,7 +33,7 @@ def _decouple(options: Overrides, launch: TrainingCommand, training: Any, traine
     draft, ahead = options.draft, _steps_ahead(options)
     draft.set("train.overlap", True if ahead == 1 else ahead)
     if options.peek("actor_rollout_ref.hybrid_engine") is False:
-        options.words("actor_rollout_ref.hybrid_engine", "placement")
+        options.mark_mapped("actor_rollout_ref.hybrid_engine", "placement")
     for name in filter(options.__contains__, ("async_training.partial_rollout", "data.gen_batch_size")):
         draft.account(name, "derived", "from train.overlap: above 1, requests continue across weight updates")
     pool, usual = (ROLLOUT, trainers_per_node) if options.loop == "separate_async" else ("rollout", 8)
@@ -54,8 +54,8 @@ def _steps_ahead(options: Overrides) -> Any:
         "verl fills a step with the groups that finish first. vime takes groups in the order of their rows."
     )
     if options.loop == "separate_async":
-        options.words(TRAINER_MODE, key)
-        options.words(_SYNC_STEPS[options.loop], "train.samples_per_update")
+        options.mark_mapped(TRAINER_MODE, key)
+        options.mark_mapped(_SYNC_STEPS[options.loop], "train.samples_per_update")
         return options.value("trainer.v1.separate_async.num_warmup_batches", key, 1)
     ahead = options.value(threshold, key, 0.1)
     if not is_number(ahead) or isinstance(ahead, int):

@@ -22,7 +22,8 @@ _FIXED = {"lora.dropout": (0, "vime's adapters have no dropout"), "lora.lora_B_i
 
 def import_lora(options: Overrides, is_megatron: bool) -> None:
     """Imports `train.lora`. `model.path` must be in the draft already."""
-    rank, other = (f"{MODEL}.lora.rank", f"{MODEL}.lora_rank")[:: 1 if is_megatron else -1]
+    megatrons, fsdps = f"{MODEL}.lora.rank", f"{MODEL}.lora_rank"
+    rank, other = (megatrons, fsdps) if is_megatron else (fsdps, megatrons)
     if options.peek(other, 0) and not options.peek(rank, 0):
         options.refuse(other, f"this trainer reads {rank} instead")
     if not options.peek(rank, 0):

@@ -1,5 +1,6 @@
 """Imports verl's loop over tools. The functions' names are in files that import does not read."""
 
+import operator
 import posixpath
 
 from vime.importers.options import computed
@@ -26,9 +27,9 @@ def import_tools(options: Overrides) -> None:
         tools.append(placeholder("a function for each tool of tool_config_path"))
         options.refuse(classes, "its tools are classes; write each as a function for rollout.tools (docs/agents.md)")
     draft.set("rollout.tools", tools)
-    options.words(f"{_TURNS}.enable", "rollout.tools")
+    options.mark_mapped(f"{_TURNS}.enable", "rollout.tools")
     if options.peek(loop := f"{ROLLOUT}.agent.default_agent_loop") == "tool_agent":
-        options.words(loop, "rollout.tools")
+        options.mark_mapped(loop, "rollout.tools")
     _import_limits(options)
     options.drop("vime reads calls as the chat template writes them", f"{_TURNS}.format")
     for name in ("max_parallel_calls", "max_tool_response_length", "num_repeat_rollouts"):
@@ -49,5 +50,5 @@ def _import_limits(options: Overrides) -> None:
     options.draft.set("rollout.max_turns", turns, "" if replies or results else "verl has no limit")
     if not options.draft.has("rollout.max_context_tokens"):
         lengths = (options.peek(f"data.max_{part}_length", 512) for part in ("prompt", "response"))
-        context = computed("the prompt's and the response's limits together", lambda a, b: a + b, *lengths)
+        context = computed("the prompt's and the response's limits together", operator.add, *lengths)
         options.draft.set("rollout.max_context_tokens", context, "verl's response limit covers all turns")

@@ -1,4 +1,4 @@
-"""Imports `model.architecture` and `model.config_overrides` from a script's model settings."""
+"""Imports the model's architecture and config overrides, and chooses a trainer that has its family."""
 
 import re
 from typing import Any
@@ -56,6 +56,7 @@ FROM_THE_CONFIG = derived(
 
 
 def import_architecture(options: Options, model_path: str) -> None:
+    """Imports Megatron's flags for the model's shape, as a preset's name or as keys of config.json."""
     if MISSING_MODEL_FLAG in options:
         _by_file_name(options, model_path)
     elif "--num-layers" in options:
@@ -118,18 +119,19 @@ def _by_preset(options: Options, model_path: str) -> None:
         options.refuse(rate, "vime keeps the routers' bias fixed", 0.001)
     for flag in options.unread():
         if find_case(flag, [OTHER_FAMILY, UNREAD_SHAPE]):
-            options.words(flag, _KEY)
+            options.mark_mapped(flag, _KEY)
 
 
 def use_trainer_of_family(draft: Draft) -> None:
     """Moves a Megatron job to FSDP, if only that trains its model. Both compute the same update."""
     shape = shape_by_name(draft)
-    is_megatron = "train.backend" not in draft.settings and draft.settings.get("runtime") != "upstream"
+    is_megatron = "train.backend" not in draft.settings and not draft.is_upstream
     if not (shape and is_megatron) or "megatron" in shape.family.trainers:
         return
     draft.set("train.backend", "fsdp", f"vime trains {shape.model_type} only with FSDP")
     unused = [key for key in draft.settings if key.startswith("train.parallel.")]
-    unused += ["train.recompute"] * (draft.settings.get("train.recompute") == "selective")
+    if draft.settings.get("train.recompute") == "selective":
+        unused.append("train.recompute")
     for key in ("model.weights", "model.reference"):
         if draft.settings.get(key) == f"{draft.settings['model.path']}_torch_dist":  # a conversion of that folder
             unused.append(key)
@@ -154,7 +156,7 @@ def _sparse_layers(options: Options) -> dict[str, Any]:
 
 def import_slime_overrides(options: Options) -> None:
     """Imports the engines' overrides of config.json, and Megatron's flag for RoPE scaling."""
-    if options.draft.settings.get("runtime") == "upstream":  # where the flags are passed on
+    if options.draft.is_upstream:
         return
     overrides: dict[str, Any] = {}
     if (factor := options.value("--rotary-seq-len-interpolation-factor", _OVERRIDES, 1)) != 1:
