@@ -12,6 +12,8 @@ from vime.spec.lint import lint
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
 OPTIM, CONFIG = f"{ACTOR}.optim", f"+{ACTOR}.megatron.override_transformer_config"
 MEGATRON, VEOMNI = VERL + "model_engine=megatron ", VERL + "model_engine=veomni "
+TITAN = VERL + f"model_engine=torchtitan {OPTIM}.min_lr_factor=1.0 "
+GLM = SMALL + "--hf-checkpoint /m/GLM-4.7 --rollout-stop-token-ids 151329 151336 "
 EARLY = VERL + f"{ACTOR}.fsdp_config.grad_offload=False {ACTOR}.clip_ratio=0.1 "
 SPARSE = f"{MODEL}.path=/m/Qwen3-30B-A3B "
 SEPARATE = VERL + f"trainer.v1.trainer_mode=separate_async {ROLLOUT}.nnodes=1 {ROLLOUT}.n_gpus_per_node=2 "
@@ -38,6 +40,10 @@ SETTINGS = [
     (MEGATRON + f"{OPTIM}.min_lr=1e-6 {OPTIM}.lr_decay_steps=200 {OPTIM}.lr_warmup_steps_ratio=0.1", {"train.optimizer.warmup_steps": 20}),  # noqa: E501
     (MEGATRON + f"{ACTOR}.megatron.context_parallel_size=2 {CONFIG}.context_parallel_size=2 {CONFIG}.hidden_dropout=0.0", {"train.parallel.context": 2}),  # noqa: E501
     (VEOMNI + f"{ACTOR}.veomni.ulysses_parallel_size=2 {OPTIM}.lr_warmup_steps=5", {"train.backend": "fsdp", "train.parallel.context": 2, "train.optimizer.schedule": "cosine", "train.optimizer.warmup_steps": 0}),  # noqa: E501
+    (TITAN + f"{OPTIM}.eps=1e-6 {OPTIM}.clip_grad=5 {OPTIM}.decay_type=cosine", {"train.backend": "fsdp", "train.optimizer.eps": 1e-6, "train.optimizer.clip_grad": 1, "train.optimizer.schedule": "constant"}),  # noqa: E501
+    (TITAN + f"{ACTOR}.torchtitan.context_parallel_size=2 {ACTOR}.torchtitan.tensor_parallel_size=4 {ACTOR}.torchtitan.activation_checkpoint=none", {"train.parallel.context": 2, "train.parallel.tensor": 1, "train.recompute": "none"}),  # noqa: E501
+    (VERL + f"{OPTIM}.lr_scheduler_type=cosine {OPTIM}.warmup_style=constant", {"train.optimizer.schedule": "constant"}),  # noqa: E501
+    (GLM + "151338", {"rollout.stop": ()}),
     (VERL + f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=4", {"train.parallel.context": 4}),
     (VERL + f"{ROLLOUT}.response_length=77 data.validation_shuffle=False {ACTOR}.shuffle=False", {"rollout.max_response_tokens": 77}),  # noqa: E501
     (VERL + SPARSE + f"{ROLLOUT}.data_parallel_size=4 {ROLLOUT}.expert_parallel_size=8", {"rollout.devices_per_engine": 8, "rollout.data_parallel": 4, "rollout.expert_parallel": True}),  # noqa: E501
@@ -67,6 +73,14 @@ UNSUPPORTED = [
     (VERL + f"{ACTOR}.fsdp_config.qat.enable=True", "qat.enable=True"),
     (VERL + f"+{ACTOR}.fsdp_config.our_idea=1", "our_idea=1"),
     (VERL + f"{ACTOR}.strategy=automodel", "strategy=automodel"),
+    (VERL + "model_engine=torchtitan", "min_lr_factor=0: below 1"),
+    (TITAN + f"{OPTIM}.name=Adam8bit", "name=Adam8bit: vime's optimizer is AdamW"),
+    (VERL + f"{ACTOR}.model_engine=megatron", "verl has no such key either"),
+    (GLM + "151338 7", "151338 7: rollout.stop takes texts"),
+    (GLM + "151338 --hf-checkpoint /m/Qwen3-4B", "151338: rollout.stop takes texts"),
+    (SMALL + "--sglang-speculative-accept-threshold-acc 0.5", "changes which tokens are sampled"),
+    (SMALL + "--sglang-preferred-sampling-params '{}'", "changes what the engine answers"),
+    (SMALL + "--sglang-torchao-config int8wo", "int8wo: vime trains and generates in bfloat16"),
     (VERL + f"{ACTOR}.shuffle=True", "in the order of the rows"),
     (VERL + f"{OPTIM}.lr_scheduler_type=cosine {OPTIM}.min_lr_ratio=0.1", "min_lr_ratio=0.1"),
     (VEOMNI + f"{ACTOR}.veomni.mixed_precision=False", "master weights"),
@@ -103,6 +117,8 @@ NOTED = [
     (MEGATRON + f"{OPTIM}.betas=[0.8,0.9]", "does not pass optim.betas"),
     (MEGATRON + f"{MODEL}.path=/m/Moonlight-16B-A3B", "moves the routers' bias"),
     (MEGATRON + f"{MODEL}.path=/m/DeepSeek-V3", "Convert it to bf16"),
+    (TITAN + f"{OPTIM}.clip_grad=5", "does not pass optim.clip_grad"),
+    (SMALL + "--rollout-top-p 0.9", "If this script is for slime"),
     (SEPARATE, "the groups that finish first"),
 ]
 # fmt: on
@@ -145,6 +161,19 @@ def test_a_fractional_staleness_is_refused_until_a_whole_one_is_chosen(vime_impo
 )
 def test_a_name_that_only_resembles_another_family_is_not_refused(vime_import, name):
     assert vime_import(VERL + f"{MODEL}.path=/gemma/vl/{name}").unsupported == ""
+
+
+def test_an_argument_that_the_script_does_not_use_is_noted(vime_import):
+    argument = f"--arg={OPTIM}.lr=0.5"
+    assert "--arg changed nothing" in vime_import(VERL, argument).notes
+    assert "--arg changed nothing" not in vime_import(VERL + '"$@"', argument).notes
+    assert "--arg changed nothing" not in vime_import('[ -n "$1" ] || exit 1\n' + VERL + '"$1"', argument).notes
+
+
+def test_a_recipe_with_its_own_loop_is_named(vime_import):
+    imported = vime_import(VERL.replace("verl.trainer.main_ppo", "recipe.entropy.main_entropy"))
+    assert imported.exit_code != 0
+    assert "it starts recipe.entropy.main_entropy" in imported.report
 
 
 def test_a_dummy_value_that_a_credential_shares_is_no_secret(vime_import):

@@ -123,7 +123,7 @@ UNSUPPORTED = [
     (VERL + "algorithm.adv_estimator=gae", "no critic"),
     (VERL.replace("algorithm.adv_estimator=grpo", ""), "verl's default has a critic"),
     (VERL + "algorithm.use_kl_in_reward=True", "KL penalty in the reward"),
-    (VERL + "model_engine=torchtitan", "model_engine=torchtitan: vime trains with FSDP or Megatron"),
+    (VERL + "model_engine=automodel", "model_engine=automodel: vime trains with FSDP or Megatron"),
     (VERL + "custom_reward_function.path=/a.py +custom_reward_function.reward_kwargs.a=1", "no further arguments"),
     (VERL + "reward.reward_model.enable=True", "vime has no reward model"),
     (VERL + "trainer.v1.trainer_mode=colocate_async", "only on devices of its own"),

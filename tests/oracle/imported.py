@@ -128,6 +128,10 @@ def _optimizer(config, entry):
     megatrons_betas = more.get("adam_beta1", 0.9), more.get("adam_beta2", 0.999)
     warmup = 0 if strategy == "veomni" else max(optim["lr_warmup_steps"], 0)
     warmup = math.ceil(warmup / (at(config, "async_training.trigger_parameter_sync_step") or 1))
+    if strategy == "torchtitan":  # whose schedule is vime's only if it is flat, and which always clips at 1
+        assert optim["min_lr_factor"] == 1
+        more = {"eps": optim["eps"]}
+        optim = optim | {"lr_scheduler_type": "constant", "optimizer": optim["name"], "clip_grad": 1}
     schedule = optim.get("lr_decay_style") or optim.get("warmup_style") or optim["lr_scheduler_type"]
     assert schedule == "constant" or not any(map(optim.get, ("min_lr", "min_lr_ratio", "lr_min")))
     assert optim["optimizer"].lower() in ("adam", "adamw")
@@ -227,7 +231,7 @@ def _layout(config, entry):
         return settings | {
             f"train.parallel.{k}": at(config, f"actor.megatron.{n}_parallel_size") for k, n in names.items()
         }
-    keys = ("ulysses_sequence", "fsdp_config.ulysses_sequence", "veomni.ulysses")
+    keys = ("ulysses_sequence", "fsdp_config.ulysses_sequence", "veomni.ulysses", "torchtitan.context")
     return settings | {"train.parallel.context": max(at(config, f"actor.{key}_parallel_size") or 1 for key in keys)}
 
 

@@ -99,6 +99,9 @@ def test_slimes_settings(script, tmp_path):
     assert [name for name in f"{off} use-unbiased-kl partial-rollout eps-clip-c".split() if args[name]] == []
     is_noted = "dropout of 0.1" in str(import_script(script.path).notes)  # docs/import.md has this approximation
     assert is_noted == bool(args["attention-dropout"] or args["hidden-dropout"])
+    if args["rollout-stop-token-ids"]:  # vime stops at a model's own end tokens, and these are GLM's
+        assert "GLM-4" in args["hf-checkpoint"]
+        assert "--rollout-stop-token-ids 151329 151336 151338 --" in " ".join(launch.arguments)
     samples = args["rollout-batch-size"] * args["n-samples-per-prompt"]
     expected = {key: args[flag] for key, flag in SLIME_KEYS.items()} | {
         "train.samples_per_update": args["global-batch-size"] or samples // args["num-steps-per-rollout"],

@@ -17,6 +17,7 @@ from vime.spec.loading.placeholders import placeholder
 ENTRY_POINT = re.compile(
     r"(?:^|/)train(?:_async)?\.py$|^(?:verl|recipe|dapo)[\w.]*\.(?:main_(?:da|p)po(?:_sync|_v0)?|\w*async_main)$"
 )
+_OTHER_RECIPE = re.compile(r"recipe\.[\w.]{0,100}main\w{0,100}", re.ASCII)
 # The end of the path of verl's own file for `ray job submit`. It has only variables that vime drops or derives.
 _VERLS_RUNTIME_ENV = "verl/trainer/runtime_env.yaml"
 _MAX_WORDS, _MAX_WORD = 2000, 8192
@@ -57,8 +58,7 @@ def find_launch(trace: Trace, script_folder: Path) -> TrainingCommand:
     """Returns the script's first training command, with its credentials masked."""
     launches = [(call, at) for call in trace.calls if (at := _entry_at(call)) is not None]
     if not launches:
-        ending = f"; it exits at {trace.last_exit}, perhaps for want of an argument or --env" * bool(trace.last_exit)
-        raise ScriptError(f"found no command that starts train.py or verl's main_ppo{ending}")
+        raise ScriptError(f"found no command that starts train.py or verl's main_ppo{_why_no_launch(trace)}")
     call, at = launches[0]
     if len(call.words) + len(call.env) > _MAX_WORDS or sum(map(len, call.words)) > 8 * _MAX_WORD:
         raise ScriptError(f"{call.place}: this command has more words or variables than any launch needs")
@@ -83,6 +83,13 @@ def find_launch(trace: Trace, script_folder: Path) -> TrainingCommand:
     words = [readable(word) for word in call.words[at:]]
     ray_start = [readable(word) for word in next(heads, ())[:200]]
     return TrainingCommand(words[0], words[1:], env, call.place, ray_start, unread, notes, nearby)
+
+
+def _why_no_launch(trace: Trace) -> str:
+    modules = (word for call in trace.calls for flag, word in pairwise(call.words[:60]) if flag == "-m")
+    if recipe := next(filter(_OTHER_RECIPE.fullmatch, modules), None):
+        return f"; it starts {recipe}, a training loop that import does not know. Write the spec with `vime init`"
+    return f"; it exits at {trace.last_exit}, perhaps because an --arg or --env is missing" if trace.last_exit else ""
 
 
 def flag_value(words: list[str] | tuple[str, ...], flag: str) -> str | None:

@@ -48,6 +48,8 @@ def import_script(
     import_variables(draft, launch.env)
     _note_assumptions(draft, trace)
     draft.notes += launch.notes
+    if arguments and _ignores_arguments(path, text, hardware, env or {}, launch):
+        draft.notes.append('--arg changed nothing. For arguments to reach the training command, end it with "$@".')
     if trace.has_probed and hardware is None:
         draft.notes.append("The script probes for NPUs, and was told that it has them.")
     return draft
@@ -62,6 +64,17 @@ def trace_launch(
         return trace, find_launch(trace, path.resolve().parent)
     except ScriptError as error:
         raise ScriptError(f"{path}: {error}") from None
+
+
+def _ignores_arguments(
+    path: Path, text: str, hardware: str | None, env: Mapping[str, str], launch: TrainingCommand
+) -> bool:
+    """Whether the script starts the same command without its arguments."""
+    try:
+        _, plain = trace_launch(path, text, hardware, env, ())
+    except ScriptError:
+        return False
+    return (plain.entry, plain.arguments, plain.env) == (launch.entry, launch.arguments, launch.env)
 
 
 def _name(path: Path, launch: TrainingCommand, is_compiled: bool) -> str:

@@ -37,10 +37,14 @@ CASES = [
     unsupported("vime trains on text alone, without images", "--multimodal-keys"),
     unsupported(
         "vime trains and generates in bfloat16",
-        "--fp16 --fp8-* --sglang-quantization --sglang-kv-cache-dtype --sglang-dtype",
+        "--fp16 --fp8-* --sglang-quantization --sglang-kv-cache-dtype --sglang-dtype --sglang-torchao-config",
     ),
     unsupported("this file is not read", "--sglang-config --vllm-config --megatron-config-path"),
-    unsupported("it changes what the engine answers", "--sglang-*-parser --sglang-*lora* --sglang-json-model-*"),
+    unsupported(
+        "it changes what the engine answers",
+        "--sglang-*-parser --sglang-*lora* --sglang-json-model-* --sglang-preferred-sampling-params",
+    ),
+    unsupported("below 1, it changes which tokens are sampled", "--sglang-speculative-accept-threshold-*", unless="1"),
     unsupported("vime's engines are vLLM's", "--rollout-backend", unless="vllm"),
     OTHER_FAMILY,
     UNREAD_SHAPE,

@@ -1,6 +1,7 @@
 """Imports train.py's flags for sampling, lengths and the engines."""
 
 from vime.importers.masking import is_credential_name
+from vime.importers.names import shape_by_name
 from vime.importers.options import Options, import_top_k, json_or_typed
 from vime.spec.backends.engine_args import DERIVED_ENGINE_ARGS, argument_name
 from vime.spec.backends.upstream import MULTI_AGENT
@@ -10,6 +11,8 @@ _SGLANG_ARGUMENTS = {
     "--sglang-max-running-requests": "max_num_seqs",
     "--sglang-chunked-prefill-size": "max_num_batched_tokens",
 }
+# By family: the end tokens in the published models' own files, at which vime stops without being told.
+_END_TOKENS = {"glm4_moe": {"151329", "151336", "151338"}}
 # train.py reads these itself, although they start with --vllm-.
 _TRAIN_PY_ONLY = ("router_", "server_concurrency", "weight_sync_", "enable_deterministic_inference")
 
@@ -26,11 +29,27 @@ def _generation(options: Options) -> None:
     if draft.is_upstream:
         return
     import_top_k(options, "--rollout-top-k", "rollout.top_k")
-    if options.framework == "slime" and options.peek("--rollout-top-p", 1) != 1:
-        options.refuse("--rollout-top-p", "slime trains on probabilities within the nucleus, and vime on the whole")
+    _top_p(options)
+    _stop_tokens(options)
     draft.set("rollout.stop", options.words("--rollout-stop", "rollout.stop"))
     if generate == MULTI_AGENT:
-        draft.notes.append("multi_agent is vime's version of upstream's example. It normalises rewards by prompt.")
+        draft.notes.append("multi_agent is vime's version of upstream's example. It normalizes rewards by prompt.")
+
+
+def _top_p(options: Options) -> None:
+    if options.peek(flag := "--rollout-top-p", 1) == 1:
+        return
+    difference = "slime renormalizes probabilities within the nucleus, and vime trains on the whole vocabulary's"
+    if options.framework == "slime":
+        options.refuse(flag, difference)
+    elif not any(name.startswith("--vllm-") for name in options.values):
+        options.draft.notes.append(f"If this script is for slime, {flag} trains differently here: {difference}.")
+
+
+def _stop_tokens(options: Options) -> None:
+    shape, flag = shape_by_name(options.draft), "--rollout-stop-token-ids"
+    if shape and flag in options and set(options.values[flag]) == _END_TOKENS.get(shape.model_type):
+        options.draft.account(flag, "derived", "they are the model's own end tokens, at which vime always stops")
 
 
 def _lengths(options: Options) -> None:

@@ -73,7 +73,7 @@ def _kl_term(options: Overrides) -> None:
         options.choose(f"{ACTOR}.kl_loss_type", "algorithm.kl_type", _KL_TYPES, "low_var_kl")
         if (path := "actor_rollout_ref.ref.model.path") in options:
             options.draft.set("model.reference", options.paths(path, "model.reference")[0])
-        for backend in ("fsdp_config", "veomni", "megatron"):
+        for backend in ("fsdp_config", "veomni", "torchtitan", "megatron"):
             options.copy(f"actor_rollout_ref.ref.{backend}.param_offload", "train.offload.reference")
         return
     if not isinstance(is_on, bool):

@@ -31,7 +31,7 @@ _WHAT_IS_LEARNT = [
     unsupported("vime's adapters start from zero; merge this one into the model", "*.model.lora*adapter_path"),
     unsupported("vime trains on each sample once", "*.actor.ppo_epochs", unless="1"),
     unsupported("vime fills a step's updates in the order of the rows", "*.actor.shuffle", unless=_OFF),
-    unsupported("vime's optimizer is AdamW", "*.actor.optim.optimizer", unless="adam adamw"),
+    unsupported("vime's optimizer is AdamW", "*.actor.optim.optimizer *.actor.optim.name", unless="adam adamw"),
     unsupported("vime's optimizer is AdamW", "*.actor.optim.optimizer_impl", unless="torch.optim"),
     unsupported(
         "vime's schedules start and end at 0",
@@ -82,6 +82,7 @@ _WHAT_IS_LEARNT = [
         "*.actor.fsdp_config.model_dtype *.actor.optim.*_dtype *.actor.veomni.mixed_precision",
         unless="fp32 float32 true",
     ),
+    unsupported("verl has no such key either; write model_engine without a prefix", "*.actor.model_engine"),
     unsupported("main_ppo is imported as a colocated job", "*.hybrid_engine", unless="true"),
     unsupported("vime's engines have no pipeline", "*.rollout.pipeline_model_parallel_size", unless="1"),
     unsupported("without a filter, its effect depends on the version of verl", "data.gen_batch_size"),
@@ -104,7 +105,7 @@ _THE_REST = [
     derived(
         "the reference is laid out as the trainer is",
         "actor_rollout_ref.ref.*_parallel_size actor_rollout_ref.ref.strategy *.ref.megatron.*dist_checkpointing* "
-        "*.ref.fsdp_config.* *.ref.veomni.*",
+        "*.ref.fsdp_config.* *.ref.veomni.* *.ref.torchtitan.*",
     ),
     derived(
         "from train.parallel, which has verl's own key for it",
@@ -132,7 +133,8 @@ _THE_REST = [
         "*.deallocate_pipeline_outputs *.override_optimizer_config.overlap_* *.use_precision_aware_optimizer "
         "*.optimizer_offload_fraction *.checkpoint.*contents *.checkpoint.strict *.checkpoint.async_save "
         "data.return_raw_* data.return_full_prompt data.return_multi_modal_inputs *.veomni.*_implementation "
-        "*.veomni.fsdp_size *.veomni.expert_parallel_size *.veomni.enable_*",
+        "*.veomni.fsdp_size *.veomni.expert_parallel_size *.veomni.enable_* *.torchtitan.attn_type "
+        "*.torchtitan.spmd_backend",
     ),
     dropped(
         "vime packs samples up to train.max_tokens_per_device", "*_micro_batch_size* *.log_prob_* data.val_batch_size"

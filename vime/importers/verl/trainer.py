@@ -1,23 +1,23 @@
-"""Imports verl's trainer: its backend, parallelism, token budget and optimizer."""
+"""Imports verl's trainer: its backend, parallelism and token budget."""
 
-import operator
-
-from vime.importers.options import computed, import_fused_kernels, import_recompute, is_number, typed
-from vime.importers.verl.loop import scheduler_steps
+from vime.importers.options import import_fused_kernels, import_recompute
 from vime.importers.verl.lora import import_lora
-from vime.importers.verl.overrides import ACTOR, MODEL, Overrides, hydra_list
+from vime.importers.verl.optimizer import OPTIMIZER_CONFIG, Engine, import_optimizer
+from vime.importers.verl.overrides import ACTOR, MODEL, Overrides
 from vime.spec.backends.backend_args import OTHER_KERNEL_SWITCHES, TRANSFORMER_ENGINE_KERNELS
-from vime.spec.loading.placeholders import placeholder
 
-# VeOmni is FSDP with keys and a schedule of its own.
-_ENGINES = {**dict.fromkeys(("dp", "fsdp", "fsdp2", "fsdp_turbo"), "fsdp"), "veomni": "veomni", "megatron": "megatron"}
-_OPTIM, _OPTIMIZER = f"{ACTOR}.optim", f"{ACTOR}.optim.override_optimizer_config"
-_SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
+# VeOmni and TorchTitan are FSDP, with keys and a schedule of their own.
+_ENGINES: dict[str, Engine] = {
+    **dict.fromkeys(("dp", "fsdp", "fsdp2", "fsdp_turbo"), "fsdp"),
+    "veomni": "veomni",
+    "torchtitan": "torchtitan",
+    "megatron": "megatron",
+}
 
 
 def import_trainer(options: Overrides) -> None:
     """Imports the trainer's keys. `train.steps` must be in the draft already, for a warm-up given as a ratio."""
-    engine = "megatron" if any("megatron" in name for name in options.configs) else "fsdp"
+    engine: Engine = "megatron" if any("megatron" in name for name in options.configs) else "fsdp"
     for name in ("model_engine", f"{ACTOR}.strategy"):
         if (written := options.text(name, "train.backend")) and written not in _ENGINES:
             options.refuse(name, "vime trains with FSDP or Megatron")
@@ -25,10 +25,11 @@ def import_trainer(options: Overrides) -> None:
     if engine == "megatron":
         _megatron(options)
     else:
-        _fsdp(options, f"{ACTOR}.veomni" if engine == "veomni" else f"{ACTOR}.fsdp_config")
+        _fsdp(options, f"{ACTOR}.fsdp_config" if engine == "fsdp" else f"{ACTOR}.{engine}")
+    if engine == "torchtitan":
+        _torchtitan(options)
     _token_budget(options)
-    _optimizer(options, engine == "megatron")
-    _schedule(options, engine == "veomni")
+    import_optimizer(options, engine)
     import_lora(options, engine == "megatron")
 
 
@@ -54,6 +55,15 @@ def _fsdp(options: Overrides, section: str) -> None:
     options.drop("the trainer is FSDP", "*.megatron.*")
 
 
+def _torchtitan(options: Overrides) -> None:
+    section = f"{ACTOR}.torchtitan"
+    options.copy(f"{section}.context_parallel_size", "train.parallel.context", 1)
+    if options.value(f"{section}.activation_checkpoint", "train.recompute") == "none":
+        options.draft.set("train.recompute", "none")
+    for kind in ("data", "tensor", "pipeline", "expert"):
+        options.drop("the trainer is FSDP", f"{section}.{kind}_parallel_*")
+
+
 def _megatron(options: Overrides) -> None:
     draft, megatron = options.draft, f"{ACTOR}.megatron"
     config = f"{megatron}.override_transformer_config"
@@ -72,58 +82,9 @@ def _megatron(options: Overrides) -> None:
     switches = (*OTHER_KERNEL_SWITCHES, *TRANSFORMER_ENGINE_KERNELS, "bias_activation_fusion")
     wishes = {f"{config}.{name}": options.peek(f"{config}.{name}") for name in switches}
     import_fused_kernels(options, {name: wish for name, wish in wishes.items() if isinstance(wish, bool)})
-    options.copy(f"{_OPTIMIZER}.optimizer_cpu_offload", "train.offload.optimizer", False)
+    options.copy(f"{OPTIMIZER_CONFIG}.optimizer_cpu_offload", "train.offload.optimizer", False)
     if options.value(f"{megatron}.use_dist_checkpointing", "model.weights") is True:
         draft.set("model.weights", options.files(f"{megatron}.dist_checkpointing_path", "model.weights")[0])
     else:
         options.drop("it needs use_dist_checkpointing", "*.dist_checkpointing_path")
     options.drop("the trainer is Megatron", "*.fsdp_config.* *.ulysses_* *.enable_gradient_checkpointing")
-
-
-def _optimizer(options: Overrides, is_megatron: bool) -> None:
-    draft, key, written = options.draft, "train.optimizer.betas", f"{_OPTIM}.betas"
-    betas = list(map(typed, hydra_list(options.text(written, key) or "[0.9, 0.999]")))
-    if is_megatron:
-        if betas != [0.9, 0.999]:
-            draft.notes.append("verl does not pass optim.betas to Megatron, so they are not applied here either.")
-        options.drop("verl does not pass it to Megatron", written)
-        names = [f"{_OPTIMIZER}.adam_beta1", f"{_OPTIMIZER}.adam_beta2"]
-        betas = [options.value(name, key, default) for name, default in zip(names, (0.9, 0.999), strict=True)]
-        draft.set(key, betas, options.if_default(*names))
-    else:
-        draft.set(key, betas, options.if_default(written))
-    options.copy(f"{_OPTIMIZER}.{'adam_eps' if is_megatron else 'eps'}", "train.optimizer.eps")
-    # Today's verl reads only the first two, and older versions' FSDP only the last.
-    limits = [name for name in (f"{_OPTIM}.grad_clip", f"{_OPTIM}.clip_grad", f"{ACTOR}.grad_clip") if name in options]
-    for name in limits[1:]:
-        options.drop(f"{limits[0].removeprefix(f'{ACTOR}.')} takes its place", name)
-    if limits and options.copy(limits[0], "train.optimizer.clip_grad") != 1 and "optim" not in limits[0]:
-        draft.notes.append("actor.grad_clip is applied, as older verl did. Today's ignores it, and clips at 1.")
-
-
-def _schedule(options: Overrides, is_veomni: bool) -> None:
-    draft, key = options.draft, "train.optimizer.warmup_steps"
-    if is_veomni and f"{_OPTIM}.lr_scheduler_type" not in options:
-        draft.set("train.optimizer.schedule", "cosine", "verl's default with VeOmni")
-    for name in ("lr_scheduler_type", "warmup_style", "lr_decay_style"):
-        if f"{_OPTIM}.{name}" in options:
-            options.choose(f"{_OPTIM}.{name}", "train.optimizer.schedule", _SCHEDULES, "constant")
-    warmup = -1 if is_veomni else options.value(f"{_OPTIM}.lr_warmup_steps", key, -1)
-    if is_veomni:
-        options.drop("VeOmni reads only lr_warmup_steps_ratio", f"{_OPTIM}.lr_warmup_steps")
-    ratio = options.value(f"{_OPTIM}.lr_warmup_steps_ratio", key, 0)
-    each = scheduler_steps(options)
-    if warmup in (-1, 0) and ratio:
-        steps = draft.settings.get("train.steps")
-        total = options.peek(f"{_OPTIM}.lr_decay_steps") or computed("the steps", operator.mul, steps, each)
-        is_known = is_number(total) and is_number(ratio)
-        warmup = int(ratio * total) if is_known else placeholder(f"{ratio} of the job's steps")
-    if warmup not in (-1, 0):
-        steps = warmup if each == 1 else computed("the warm-up in steps", lambda a, b: -(-a // b), warmup, each)
-        draft.set(key, steps, "" if each == 1 else f"verl counts {warmup} batches, {each} to a step")
-    if "train.optimizer.schedule" not in draft.settings:
-        options.drop(
-            "the learning rate is constant", "*.optim.lr_decay_steps *.optim.min_lr* *.optim.lr_min *.optim.num_cycles"
-        )
-    if not draft.has(key):
-        options.drop("there is no warm-up", "*.optim.lr_warmup_init")
