@@ -136,3 +136,19 @@ def test_the_heads_file_comes_back_after_an_earlier_head_has_removed_it(tmp_path
         shutil.rmtree(tmp_path / ".head")
         assert wait_for(lambda: read_beacon(tmp_path), "the file again", deadline=30)["token"] == "token"
         assert (tmp_path / ".head").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    ("model", "env", "key"),
+    [
+        ("Qwen/Qwen3-4B", {"HF_HOME": "/cache"}, "env.HF_HOME"),
+        ("Qwen/Qwen3-4B", {"HF_HOME": "/shared/cache", "HF_HUB_CACHE": "/cache"}, "env.HF_HUB_CACHE"),
+        ("Qwen/Qwen3-4B", {"HF_HOME": "/cache", "HF_HUB_CACHE": "/shared/cache"}, None),
+        ("Qwen/Qwen3-4B", {"HF_HOME": "/shared/cache"}, None),
+        ("/shared/models/Qwen3-4B", {"HF_HOME": "/cache"}, None),
+    ],
+)
+def test_the_cache_of_a_hub_model_needs_a_volume(model, env, key):
+    findings = findings_for({"model.path": model, "env": env}, yaml.safe_load(STARTERS["kubernetes"]))
+    expected = [("warning", "missing-volume", key)] if key else []
+    assert [(found.severity, found.rule, found.key) for found in findings] == expected

@@ -31,7 +31,7 @@ def test_fp8_weights_are_to_be_converted_whatever_the_trainer(node, trainer, key
 
 def test_a_family_is_refused_even_if_its_sizes_have_other_names(node):
     (node.model / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": 2}))
-    assert "neither trainer takes a model whose model_type is gpt2" in node.check("shape")
+    assert "vime does not support a model whose model_type is gpt2" in node.check("shape")
 
 
 def test_a_preset_does_not_hide_what_the_folder_holds(node):

@@ -22,6 +22,7 @@ YARN = {"rope_type": "yarn", "factor": 2.0, LENGTH: 32768}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 64, "long_factor": [2.0] * 64}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 LONG = {"rollout.max_response_tokens": 50000, "lint.ignore": ["token-budget", "trainer-memory", "engine-memory"]}
+ONLY_EVALUATES = {"train.steps": 0, "eval.data.set": "/data/set.jsonl"}
 THINKING = {"data.chat_template": True, "reward": "deepscaler", "rollout.max_response_tokens": 256}
 
 
@@ -155,6 +156,27 @@ def test_no_hint_advises_a_backend_that_would_refuse_the_model(base, changes, li
     (usual,), (limited,) = (findings_for(changes | model, base) for model in (qwen(), limit))
     assert advice in usual.hint
     assert advice not in limited.hint
+
+
+@pytest.mark.parametrize("rank", ["16", "1_6", "+16", "16.0"])
+def test_alpha_follows_the_rank_however_that_is_written(rank):
+    (spec,) = report_for(LORA, overrides=[f"train.lora.rank={rank}"]).specs
+    assert (spec.job.train.lora.alpha, spec.job.train.lora.scale) == (16, 1)
+
+
+@pytest.mark.parametrize(
+    "limit", [qwen(use_sliding_window=True), qwen(model_type="gpt_oss"), qwen(quantization_config=FP8)]
+)
+def test_a_job_that_only_evaluates_is_refused_without_naming_a_trainer(limit):
+    (found,) = findings_for(ONLY_EVALUATES | limit)
+    assert found.rule == "unsupported-model"
+    assert not re.search("trainer|fsdp|megatron", f"{found.message}; {found.hint}")
+
+
+def test_a_job_that_only_evaluates_has_a_plan_whatever_its_trainers_layout():
+    report = report_for(ONLY_EVALUATES | {"train.parallel.pipeline": 5})
+    assert not report.findings
+    assert [phase["phase"] for phase in plan(report.specs[0].job)["memory"]] == ["generate"]
 
 
 def test_no_preset_is_guessed_for_a_model_of_another_name():

@@ -12,6 +12,7 @@ from vime.spec.models.inputs import is_folder
 from vime.spec.planning import environment
 from vime.spec.planning.layout import NodeLayout
 from vime.spec.planning.paths import (
+    HUB_CACHE_VARIABLES,
     ModelNeed,
     data_paths,
     imports_policy_loss,
@@ -30,7 +31,6 @@ STOP_SECONDS = 3600
 _DRIVER_DEVICES = ("/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc")
 _DRIVER_PATHS = ("/usr/local/Ascend/driver", "/usr/local/dcmi", "/etc/ascend_install.info")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-_HUB_CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_HOME")
 
 
 class Mount(NamedTuple):
@@ -57,7 +57,7 @@ def docker_context(compiled: JobFile) -> dict[str, Any]:
     assert container
     listed, models = [Mount.parse(text) for text in container.mounts], models_by_node(compiled)
     is_hub_used = any(not is_folder(need.path) for needs in models.values() for need in needs)
-    hub_caches = [job.env[name] for name in _HUB_CACHE_VARIABLES if name in job.env and is_hub_used]
+    hub_caches = [job.env[name] for name in HUB_CACHE_VARIABLES if name in job.env and is_hub_used]
     users: dict[str, dict[Any, list[str]]] = {}  # by the kind of path and the path, the nodes that need it
     for node in nodes:
         for kind, paths in _paths_of(compiled, node, models[node.name], listed, hub_caches).items():

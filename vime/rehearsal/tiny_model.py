@@ -15,7 +15,7 @@ from vime.rehearsal.shrink import count_layers
 from vime.runtime.models.tokenizer import load_tokenizer
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.storage import read_json
-from vime.spec.families import EXPERT_KEYS, FAMILIES, language_config
+from vime.spec.families import EXPERT_KEYS, FAMILIES, NUM_EXPERTS_ALIASES, language_config
 from vime.spec.families.limits import model_refusal
 from vime.spec.families.overrides import overridden, rope_of
 from vime.spec.families.tensors import ROUTER_BIAS
@@ -45,9 +45,9 @@ _OWN_SIZES = {
 _VISION_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 # Keys that describe the real model's layers, its files or its token ids.
 _DROPPED = {
-    *("layer_types", "max_window_layers", "mlp_only_layers", "num_local_experts", "quantization_config"),
+    *("layer_types", "max_window_layers", "mlp_only_layers", "quantization_config"),
     *("auto_map", "architectures", "dtype", "torch_dtype", "bos_token_id", "pad_token_id"),
-    *("n_routed_experts", "mlp_layer_types", "qk_head_dim", "head_dim"),
+    *("mlp_layer_types", "qk_head_dim", "head_dim", *NUM_EXPERTS_ALIASES),
 }
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 _BYTES_PER_TOKEN, _MAX_STRETCHED_PROMPT = 4, 8192

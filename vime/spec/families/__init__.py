@@ -17,6 +17,8 @@ MODULES = (llama, qwen2, qwen3, qwen3_next, qwen3_5, deepseek_v3, glm4_moe)
 FAMILIES: dict[str, Family] = {name: family for module in MODULES for name, family in module.FAMILIES.items()}
 TRAINABLE = tuple(name for name, family in FAMILIES.items() if family.trainers)
 
+# Other names that a config.json may have for num_experts.
+NUM_EXPERTS_ALIASES = ("n_routed_experts", "num_local_experts")
 # The keys that give the weights' sizes.
 SIZE_KEYS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
@@ -28,7 +30,8 @@ SIZE_KEYS = (
 # Those, and the keys that say which weights exist.
 WEIGHT_KEYS = (
     *SIZE_KEYS,
-    *("model_type", "architectures", "num_local_experts", "n_routed_experts", "tie_word_embeddings"),
+    *NUM_EXPERTS_ALIASES,
+    *("model_type", "architectures", "tie_word_embeddings"),
     *("attention_bias", "mlp_bias", "use_qk_norm", "full_attention_interval"),
     *("decoder_sparse_step", "mlp_only_layers", "first_k_dense_replace", "quantization_config"),
 )

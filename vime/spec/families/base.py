@@ -34,6 +34,7 @@ class Family(NamedTuple):
     router: Literal["softmax", "sigmoid"] | None = None
     # The language model is then `text_config` in config.json, and `model.language_model` in the weights.
     has_vision_tower: bool = False
+    has_readable_tool_calls: bool = True  # vime can parse those of its published chat templates
     # Keys that vLLM needs, and that a config.json from transformers may lack.
     vllm_config: Config = MappingProxyType({})
 

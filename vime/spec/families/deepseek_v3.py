@@ -23,6 +23,7 @@ FAMILY = Family(
     | {"first_k_dense_replace": 3, "n_group": 8, "topk_group": 4, "norm_topk_prob": True},
     attention="latent",
     router="sigmoid",
+    has_readable_tool_calls=False,
     vllm_config=ROUTING,
 )
 FAMILIES = {"deepseek_v3": FAMILY}

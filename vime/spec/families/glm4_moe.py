@@ -17,6 +17,7 @@ FAMILIES = {
         has_output_bias=False,
         has_partial_rope=True,
         router="sigmoid",
+        has_readable_tool_calls=False,
     ),
     "glm4_moe_lite": deepseek_v3.FAMILY._replace(
         model_class="Glm4MoeLiteForCausalLM",

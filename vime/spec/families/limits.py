@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vime.spec.families import FAMILIES, TRAINABLE, Config, Family, Refusal, language_config
+from vime.spec.families import FAMILIES, NUM_EXPERTS_ALIASES, TRAINABLE, Config, Family, Refusal, language_config
 from vime.spec.families.deepseek_v3 import LATENT_NORM_EPS, ROUTING
 from vime.spec.families.overrides import NEEDED_KEYS, overridden, override_refusals, rope_of
 from vime.spec.models import Job
@@ -29,10 +29,10 @@ class _Limit(NamedTuple):
 
 
 def model_refusal(job: Job, config: Config) -> Refusal | None:
-    """Returns why this job cannot train the model of this config.json, or None."""
+    """Returns why this job cannot run the model of this config.json, or None."""
     config = language_config(config)
     if (model_type := config.get("model_type")) not in TRAINABLE:
-        message = f"neither trainer takes a model whose model_type is {model_type!s:.60}"
+        message = f"vime does not support a model whose model_type is {model_type!s:.60}"
         return Refusal(message, f"use a model of one of these types: {', '.join(TRAINABLE)}")
     if refusal := storage_refusal(config) or next(override_refusals(job.model.config_overrides, config), None):
         return refusal
@@ -60,7 +60,7 @@ def storage_refusal(config: Config) -> Refusal | None:
     if not (quantization := language_config(config).get("quantization_config")):
         return None
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-    message = f"the weights are quantized ({method or 'quantization_config'}), and neither trainer takes such weights"
+    message = f"the weights are quantized ({method or 'quantization_config'}), and vime does not support such weights"
     return Refusal(message, "convert the checkpoint to bf16, or download the model's bf16 release")
 
 
@@ -101,9 +101,9 @@ def _override_at_fault(job: Job, config: Config) -> str | None:
 
 def _limits(job: Job, config: Config, trainer: str, engine: str) -> list[_Limit]:
     family = FAMILIES[config["model_type"]]
-    if not job.trains:  # then only the engines compute it, and FSDP takes whatever transformers does
-        trainer = "fsdp"
-    if trainer not in family.trainers:
+    if not job.trains:
+        trainer = "vime"  # no trainer starts, so only the limits that all of vime has apply
+    elif trainer not in family.trainers:
         return [_Limit(trainer, f"a {config['model_type']} model")]
     ignored = {name for other in FAMILIES.values() for name in other.own_keys if name not in family.own_keys}
     read = {**family.defaults, **{name: value for name, value in config.items() if value is not None}}
@@ -149,7 +149,7 @@ def _beyond_both(family: Family, config: Config) -> Iterator[str]:
 
 
 def _num_experts(config: Config) -> object:
-    return config.get("n_routed_experts", config.get("num_local_experts", config.get("num_experts")))
+    return next((config[name] for name in (*NUM_EXPERTS_ALIASES, "num_experts") if name in config), None)
 
 
 def _beyond_megatron(family: Family, config: Config) -> Iterator[str]:

@@ -6,16 +6,23 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from vime.spec.families import FAMILIES, WEIGHT_KEYS, Family, family_of, language_config
+from vime.spec.families import (
+    EXPERT_KEYS,
+    FAMILIES,
+    NUM_EXPERTS_ALIASES,
+    WEIGHT_KEYS,
+    Family,
+    family_of,
+    language_config,
+)
 from vime.spec.families.overrides import rope_of
 from vime.spec.findings import nearest
 from vime.spec.models.base import Section, derived, faulty, key, required
 from vime.spec.models.values import Arguments, Count, NonEmptyText
 
-_OTHER_NAMES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
 _SHAPE_KEYS = (*WEIGHT_KEYS, "num_experts_per_tok")
-# Every family is asked for these. Any other key of a family's own is kept only for the families that read it.
-_COMMON_KEYS = {name for family in FAMILIES.values() if family.is_in_upstream for name in family.own_keys}
+# These are kept for every model. The other keys in `Family.own_keys` are kept only for the families that read them.
+_COMMON_KEYS = {"attention_bias", "mlp_bias", "use_sliding_window", *EXPERT_KEYS}
 _OWN_KEYS = {name for family in FAMILIES.values() for name in family.own_keys} - _COMMON_KEYS
 
 
@@ -93,7 +100,8 @@ class Architecture(Section):
         config, family = language_config(config), family_of(config)
         if config.get("use_sliding_window") and config.get("sliding_window", True) is None:
             config = config | {"use_sliding_window": False}  # the null would otherwise read as Qwen's default
-        config = {_OTHER_NAMES.get(name, name): value for name, value in config.items() if value is not None}
+        aliases = dict.fromkeys(NUM_EXPERTS_ALIASES, "num_experts")
+        config = {aliases.get(name, name): value for name, value in config.items() if value is not None}
         unread = _OWN_KEYS.difference(family.own_keys if family else ())
         config = {name: value for name, value in config.items() if name not in unread}
         absent = [name for name in cls.model_fields if name not in config and name not in unread]
@@ -104,7 +112,7 @@ class Architecture(Section):
         defaults = dict(family.defaults if family else {})
         if "partial_rotary_factor" in rope:
             defaults["partial_rotary_factor"] = rope["partial_rotary_factor"]
-        if family and family.router and not family.is_in_upstream:  # a model without dense layers leaves it out
+        if "moe_intermediate_size" in defaults:  # a model without dense layers leaves it out
             defaults["intermediate_size"] = (defaults | config)["moe_intermediate_size"]
         if family and family.attention == "latent":  # as transformers sets it
             config["head_dim"] = (defaults | config)["qk_rope_head_dim"]
@@ -123,7 +131,7 @@ class Architecture(Section):
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Builds it from a whole config.json. Raises pydantic's ValidationError if required keys are missing."""
-        names = {*cls.model_fields, *_OTHER_NAMES, "rope_parameters"}
+        names = {*cls.model_fields, *NUM_EXPERTS_ALIASES, "rope_parameters"}
         return cls.model_validate({name: value for name, value in language_config(config).items() if name in names})
 
     def __hash__(self) -> int:

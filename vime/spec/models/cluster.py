@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
+from vime import __version__
 from vime.spec.models.base import Section, derived, expected, key, matching, required, section
 from vime.spec.models.kubernetes import Kubernetes
 from vime.spec.models.values import ANY_CASE, MAX_NODES, Arguments, Count, NonEmptyText, Size, Text
@@ -123,7 +124,7 @@ class Cluster(Section):
 
 
 class Container(Section):
-    image: Annotated[str, matching(r"\w[\w./:@-]*", "an image's name, such as vime:0.2.0-a2")] = derived(
+    image: Annotated[str, matching(r"\w[\w./:@-]*", f"an image's name, such as vime:{__version__}-a2")] = derived(
         "The image. Default: the local tag that docker/ builds; for upstream, its published one."
     )
     mounts: tuple[NonEmptyText, ...] = key(

@@ -16,7 +16,7 @@ from vime.spec.models.inputs import EVAL_SAMPLING, Eval, EvalSet, Rows, Source
 from vime.spec.models.kubernetes import NPU_RESOURCE
 from vime.spec.models.outputs import SaveRollouts
 from vime.spec.models.rollout import AGENT_PROCESSES_PER_ENGINE, MAX_DEFAULT_AGENT_PROCESSES, Rollout
-from vime.spec.models.training import Train
+from vime.spec.models.training import Lora, Train
 from vime.spec.models.values import MAX_COUNT
 
 S = TypeVar("S", bound=Section)
@@ -152,6 +152,8 @@ def _train(job: Job, num_devices: int) -> Train:
         samples_per_update=job.rollout.prompts_per_step * job.rollout.samples_per_prompt,
         recompute="full" if job.hardware.is_ascend else "none",
     )
+    if isinstance(train.lora, Lora):
+        train = with_values(train, {"lora": _fill(train.lora, alpha=float(train.lora.rank))})
     return train.model_copy(update={"parallel": _fill(train.parallel, sequence=train.parallel.tensor > 1)})
 
 

@@ -9,7 +9,6 @@ from pydantic import (
     ValidatorFunctionWrapHandler,
     WithJsonSchema,
     WrapValidator,
-    model_validator,
 )
 
 from vime.spec.models.base import Section, derived, expected, key, required, section
@@ -56,12 +55,6 @@ class Lora(Section):
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
-
-    @model_validator(mode="before")
-    @classmethod
-    def _alpha_follows_rank(cls, keys: Any) -> Any:
-        has_rank = isinstance(keys, dict) and str(keys.get("rank")).isdecimal() and int(keys["rank"]) > 0
-        return keys | {"alpha": keys["rank"]} if has_rank and keys.get("alpha") is None else keys
 
 
 class Optimizer(Section):

@@ -13,6 +13,9 @@ from vime.spec.models.algorithm import CustomFunction
 from vime.spec.models.defaults import with_values
 from vime.spec.models.inputs import is_folder
 
+# In their order of precedence, each with the cache's place below the folder that it names.
+HUB_CACHE_VARIABLES = {"HF_HUB_CACHE": "", "HF_HOME": "/hub"}
+
 
 def with_absolute_paths(job: Job) -> Job:
     """Resolves the job's relative paths against the working folder, which a hook may change later."""
@@ -67,7 +70,16 @@ def models_by_key(job: Job) -> dict[str, str]:
     return {key: path for path, key in keys.items()}
 
 
+def hub_cache(job: Job) -> tuple[str, str] | None:
+    """The variable in `env` that places Hugging Face's cache, and the cache's folder. None if no model is a hub id."""
+    if all(map(is_folder, models_by_key(job).values())):
+        return None
+    folders = ((name, job.env[name] + below) for name, below in HUB_CACHE_VARIABLES.items() if job.env.get(name))
+    return next(folders, None)
+
+
 def node_paths(job: Job) -> Iterator[tuple[list[str], str]]:
+    """Yields each path that the spec names on the nodes, with the keys under which it may be written."""
     paths = {"output_root": job.output_root, **paths_by_key("python_path", job.python_path)}
     paths |= {key: path for key, path in models_by_key(job).items() if is_folder(path)}
     if job.model.chat_template:

@@ -68,14 +68,12 @@ def phases(job: Job) -> list[dict[str, Any]]:
     if not (shape := job.model.shape):
         return []
     device = job.hardware.device_memory
-    found = [
-        (memory.training(job, shape), device),
-        (memory.generating(job, shape), memory.engine_budget(job)),
-    ]
-    if job.is_colocated or memory.update_buffers(job, shape):
-        found.append((memory.syncing(job, shape), device))
-    found.append((memory.host(job, shape), job.cluster.host_memory))
-    found = found if job.trains else found[1:2]
+    found = [(memory.generating(job, shape), memory.engine_budget(job))]
+    if job.trains:  # otherwise no rule has checked the trainer's layout
+        found.insert(0, (memory.training(job, shape), device))
+        if job.is_colocated or memory.update_buffers(job, shape):
+            found.append((memory.syncing(job, shape), device))
+        found.append((memory.host(job, shape), job.cluster.host_memory))
     return [
         {"phase": phase.name, "total": phase.total, "capacity": capacity, "parts": phase.parts}
         for phase, capacity in found

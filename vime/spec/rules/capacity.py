@@ -7,7 +7,7 @@ from vime.spec.models.architecture import Architecture
 from vime.spec.models.defaults import with_values
 from vime.spec.planning import memory
 from vime.spec.planning.layout import divisors
-from vime.spec.planning.memory import MAX_FRACTION_WITH_GRAPHS, gib, less_host_memory
+from vime.spec.planning.memory import MAX_FRACTION, MAX_FRACTION_WITH_GRAPHS, gib, less_host_memory
 from vime.spec.rules.base import Problems, error, rule, warning
 from vime.spec.rules.batches import beyond_positions
 from vime.spec.rules.engines import engine_batch, engine_data_parallel, engine_heads, engine_placement
@@ -78,7 +78,7 @@ def engine_memory(job: Job) -> Problems:
 
 def _room_for_engine(job: Job, shape: Architecture, capacity: int) -> str:
     """Returns a hint with only those changes that make the engine fit."""
-    most = 90 if job.rollout.eager else round(100 * MAX_FRACTION_WITH_GRAPHS)
+    most = round(100 * (MAX_FRACTION if job.rollout.eager else MAX_FRACTION_WITH_GRAPHS))
     own, fixes = job.rollout, []
     for changed in (job, *_with_wider_engines(job)):
         width, percent = changed.rollout.devices_per_engine, _percent_needed(changed, shape, capacity)

@@ -12,7 +12,6 @@ from vime.spec.models import Job
 from vime.spec.rules.base import Problem, Problems, error, rule, warning
 
 _OVERRIDES = "model.config_overrides"
-_OTHER_TOOL_FORMATS = ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
 _LENGTH = "max_position_embeddings"
 # vLLM's arguments, past and present, after which it computes another model than the trainer does.
 _ENGINE_ARGS_OF_THE_MODEL = {
@@ -107,7 +106,7 @@ def tool_format(job: Job) -> Problems:
     Passes: model.architecture=moonlight-16b-a3b; train.offload.optimizer=true; train.parallel.expert=4
     """
     shape = job.model.shape
-    if job.rollout.tools and shape and shape.model_type in _OTHER_TOOL_FORMATS and not job.model.chat_template:
+    if job.rollout.tools and shape and not shape.family.has_readable_tool_calls and not job.model.chat_template:
         message = f"vime cannot read the tool calls of a published {shape.model_type} model"
         yield warning("rollout.tools", message, "set model.chat_template to one with a format of docs/agents.md")
 

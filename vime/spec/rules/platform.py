@@ -10,7 +10,7 @@ from vime.spec.models import Job
 from vime.spec.models.cluster import Container
 from vime.spec.models.kubernetes import CONTAINER_NAME, Kubernetes, object_name
 from vime.spec.planning.environment import CONTAINER_JOB_FOLDER
-from vime.spec.planning.paths import node_paths, path_to_mount
+from vime.spec.planning.paths import hub_cache, node_paths, path_to_mount
 from vime.spec.rules.base import Problems, error, rule, warning
 from vime.spec.rules.cluster import device_ids
 from vime.spec.rules.placement import too_few_devices
@@ -136,7 +136,8 @@ def missing_volume(job: Job) -> Problems:
     """No volume has one of the job's paths, or a volume cannot be mounted.
 
     A pod sees only its image and its volumes, and what it writes elsewhere is lost with it. So the output must be on a
-    volume. For an input it is a warning, since the image may have it.
+    volume. For an input it is a warning, since the image may have it. For a hub id, the cache that `env.HF_HOME` or
+    `env.HF_HUB_CACHE` names is an input too: if no volume has it, each new pod downloads the model again.
 
     Fails: cluster.kubernetes={nodes: 1, volumes: {/models: {claim: b}}}
     Passes: cluster.kubernetes={nodes: 1, volumes: {/data: {claim: a}, /models: {claim: b}}}
@@ -153,7 +154,10 @@ def missing_volume(job: Job) -> Problems:
         read_only[normal] = volume.read_only
     for added in _in_own_container(settings, "volumeMounts"):
         read_only[posixpath.normpath(str(added.get("mountPath")))] = bool(added.get("readOnly"))
-    for keys, path in node_paths(job):
+    paths = list(node_paths(job))
+    if cache := hub_cache(job):
+        paths.append(([f"env.{cache[0]}"], cache[1]))
+    for keys, path in paths:
         if not path.startswith("/") or keys == ["cluster.cann_path"]:
             continue
         whole = posixpath.normpath(job.output if keys == ["output_root"] else path_to_mount(path))

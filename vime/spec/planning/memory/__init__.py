@@ -1,6 +1,6 @@
 """Estimates a job's device memory, host memory and KV cache. docs/memory.md gives the method and its error."""
 
-from vime.spec.planning.memory.cache import MAX_FRACTION_WITH_GRAPHS, cache_of
+from vime.spec.planning.memory.cache import MAX_FRACTION, MAX_FRACTION_WITH_GRAPHS, cache_of
 from vime.spec.planning.memory.engine import cached_sequences, engine_budget, generating, is_estimated
 from vime.spec.planning.memory.node import host, less_host_memory
 from vime.spec.planning.memory.phase import count_parameters, gib
@@ -10,6 +10,7 @@ from vime.spec.planning.memory.trainer import LOGITS_PER_CHUNK, checkpoint_bytes
 __all__ = [
     "BUCKET_BYTES",
     "LOGITS_PER_CHUNK",
+    "MAX_FRACTION",
     "MAX_FRACTION_WITH_GRAPHS",
     "cache_of",
     "cached_sequences",

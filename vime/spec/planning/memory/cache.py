@@ -13,7 +13,7 @@ from vime.spec.planning.memory.sync import update_buffers
 
 MAX_FRACTION_WITH_GRAPHS = 0.8
 _MAX_FRACTION_COLOCATED = 0.8  # an idle trainer keeps its context and its communication buffers
-_MAX_FRACTION = 0.9
+MAX_FRACTION = 0.9
 _STEP = 5  # percent; the estimate is no finer
 
 
@@ -60,6 +60,6 @@ def _demand(job: Job) -> tuple[int, int]:
 def _most_percent(job: Job, shape: Architecture, capacity: int) -> int:
     """The highest safe memory_fraction, in percent. It leaves room for graphs, and an idle trainer or sync buffers."""
     beside_update = 1 - (DEVICE_OVERHEAD + update_buffers(job, shape)) / capacity
-    limits = [_MAX_FRACTION, _MAX_FRACTION_COLOCATED if job.is_colocated else beside_update]
+    limits = [MAX_FRACTION, _MAX_FRACTION_COLOCATED if job.is_colocated else beside_update]
     limits += [MAX_FRACTION_WITH_GRAPHS] * (not job.rollout.eager)
     return round(100 * min(limits)) // _STEP * _STEP

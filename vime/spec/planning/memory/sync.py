@@ -8,7 +8,7 @@ from vime.spec.families.tensors import layer_weights
 from vime.spec.models import Job
 from vime.spec.models.architecture import Architecture
 from vime.spec.planning.memory.engine import engine_budget, generating
-from vime.spec.planning.memory.phase import DEVICE_OVERHEAD, STATE, Phase, count_parameters, item_size
+from vime.spec.planning.memory.phase import DEVICE_OVERHEAD, STATE, Phase, count_parameters, item_size, kinds_of_layers
 from vime.spec.planning.memory.trainer import training
 from vime.spec.planning.shares import worker_shares
 
@@ -90,7 +90,7 @@ def _largest_fused(job: Job, shape: Architecture) -> int:
 def _most_fused_elements(shape: Architecture) -> int:
     """Trainers and vLLM fuse the input projections of attention, and the gate and up matrices of an MLP."""
     sizes: Counter[tuple[int, str]] = Counter()
-    for layer in range(shape.num_hidden_layers):
+    for layer in kinds_of_layers(shape, range(shape.num_hidden_layers)):
         for weight in layer_weights(shape, layer):
             block, _, matrix = weight.name.removesuffix(".weight").rpartition(".")
             sizes[layer, weight.name if matrix in ("o_proj", "out_proj", "down_proj") else block] += weight.size
