@@ -6,17 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vime.rehearsal.on_device.fast_paths import (
-    FAST_PATHS,
-    OVERLAP,
-    Check,
-    Outcome,
-    Timing,
-    advise,
-    as_yaml,
-    with_switches,
-    without_fast_paths,
-)
+from vime.rehearsal.on_device.fast_paths import FAST_PATHS, OVERLAP, advise, as_yaml, with_switches, without_fast_paths
+from vime.rehearsal.on_device.outcomes import Check, Outcome, Timing
 from vime.rehearsal.on_device.report import Report
 from vime.spec.lint import lint
 from vime.spec.loading.loader import load

@@ -8,9 +8,9 @@ from tests.rehearsal.faults import planted
 from tests.support.models import make_model
 from tests.support.specs import make_job
 from vime.rehearsal.launch import Launch
+from vime.rehearsal.on_device.acceptance import Acceptance
 from vime.rehearsal.on_device.derive import derive
 from vime.rehearsal.on_device.kernels import try_kernels
-from vime.rehearsal.on_device.perform import Acceptance
 from vime.rehearsal.on_device.report import Report
 from vime.rehearsal.tiny_model import real_shape
 from vime.runtime.system.errors import JobError

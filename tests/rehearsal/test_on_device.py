@@ -12,14 +12,14 @@ from tests.support.specs import make_job, write_spec
 from vime.cli.main import main
 from vime.cli.rehearse import _read_job
 from vime.compile.render import render
+from vime.rehearsal.exercised import features
 from vime.rehearsal.launch import Launch
 from vime.rehearsal.on_device.derive import derive, derive_with_inputs
-from vime.rehearsal.on_device.fast_paths import Outcome
 from vime.rehearsal.on_device.hook import Drawn
+from vime.rehearsal.on_device.outcomes import Outcome
 from vime.rehearsal.on_device.plain_update import load_plain, score
 from vime.rehearsal.on_device.report import Report
 from vime.rehearsal.on_device.trials import compare, plain_update
-from vime.rehearsal.proof import features
 from vime.rehearsal.rehearse import compile_launches
 from vime.runtime.system.errors import JobError
 from vime.spec.lint import lint

@@ -1,1 +1,1 @@
-"""A module per command: parse, call, print."""
+"""The command line. Each command has a module, which parses its arguments and prints its result."""

@@ -12,7 +12,7 @@ MAX_LINES, MAX_CHARACTERS = 8, 60
 
 
 def describe_changes(folder: Path, job: Job) -> list[str]:
-    """Those that a resume minds come first. Empty if the folder has no job that can be read."""
+    """Lists the changed keys, first those that affect a resume. Empty if the folder has no readable job."""
     from vime.runtime.output.checkpoints.settings import flattened, resume_effects
 
     try:

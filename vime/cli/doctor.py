@@ -1,4 +1,4 @@
-"""`vime doctor`"""
+"""`vime doctor`."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""`vime rehearse`"""
+"""`vime rehearse`."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""`vime score`"""
+"""`vime score`."""
 
 import argparse
 import asyncio

@@ -1,1 +1,1 @@
-"""A checked job as the files that launch it."""
+"""Compiles a checked job into the files that launch it."""

@@ -105,7 +105,7 @@ def _paths_of(
 
 
 def _guard(names: list[str], num_nodes: int) -> str:
-    """The words that limit a command to these nodes."""
+    """Returns the bash prefix that limits a command to these nodes."""
     return "" if len(names) == num_nodes else f"[[ $VIME_NODE != @({'|'.join(names)}) ]] || "
 
 

@@ -127,7 +127,7 @@ def _pod_template(job: Job, settings: Kubernetes) -> Map:
 
 
 def _variables(job: Job, settings: Kubernetes) -> list[Map]:
-    """The spec's `env` is in launch.sh. Here, Kubernetes would expand a `$(NAME)` in it."""
+    """The pod's variables. The spec's `env` is in launch.sh, since Kubernetes would expand a `$(NAME)` here."""
     variables: list[Map] = [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}]
     for name in dict.fromkeys([*job.secrets, "RAY_AUTH_TOKEN"]) if settings.secret else ():
         reference = {"name": settings.secret, "key": name, **({} if name in job.secrets else {"optional": True})}
@@ -152,7 +152,7 @@ def _source(volume: Volume) -> Map:
 
 
 def _with_text(value: Any, is_text: bool = False) -> Any:
-    """Kubernetes refuses a number where it expects text, as in `args: [--from-step, 20]`."""
+    """Converts numbers and booleans to text where Kubernetes requires text, as in `args: [--from-step, 20]`."""
     if isinstance(value, dict):
         return {key: _with_text(item, is_text or key in _TEXT_KEYS) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -161,7 +161,7 @@ def _with_text(value: Any, is_text: bool = False) -> Any:
 
 
 def _merged(base: Any, changes: Any, key: str = "") -> Any:
-    """Maps merge, and containers by name. A variable, a volume or a mount replaces the one of its name or path."""
+    """Merges maps, and containers by name. A variable, volume or mount replaces the one with its name or path."""
     if isinstance(base, dict) and isinstance(changes, dict):
         return base | {name: _merged(base.get(name), value, name) for name, value in changes.items()}
     items = [*base, *changes] if isinstance(base, list) and isinstance(changes, list) else []
@@ -189,7 +189,7 @@ def _printable(text: str) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """kubectl takes more words for booleans and numbers than PyYAML does, such as y and 1e3."""
+        """Quotes text that kubectl, unlike PyYAML, would read as a boolean or a number, such as y and 1e3."""
         is_doubtful = re.fullmatch(r"[yYnN]|[-+.]?\d[\da-fA-FxXoO_.+-]*", text)
         return self.represent_scalar("tag:yaml.org,2002:str", text, style='"' if is_doubtful else None)
 
@@ -198,5 +198,5 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _dump(document: Map) -> str:
-    """By way of JSON, so that nothing is written as an alias."""
+    """Formats a document as YAML. It is copied through JSON first, so that nothing is written as an alias."""
     return yaml.dump(json.loads(json.dumps(document)), Dumper=_Dumper, sort_keys=False, width=1000)

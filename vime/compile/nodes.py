@@ -19,7 +19,7 @@ _PURPOSES = {
 
 
 def launch_files(compiled: JobFile) -> dict[str, str]:
-    """What every job has, however it is started."""
+    """The files that every job has, however it is started."""
     runtime_env = json.dumps(_runtime_env(compiled), indent=2, ensure_ascii=False) + "\n"
     launch = fill("shared/launch.sh", compiled, **_launch_context(compiled))
     return {"runtime-env.json": runtime_env, "shared/launch.sh": launch}
@@ -45,7 +45,7 @@ def node_files(compiled: JobFile) -> dict[str, str]:
 
 
 def _settings(node: NodeLayout) -> dict[str, str]:
-    """An empty interface is found on the node."""
+    """A node's variables. If the interface is empty, launch.sh finds it."""
     address = {"VIME_NODE_ADDRESS": node.address} if node.address and not is_host_name(node.address) else {}
     return address | {
         "VIME_NODE_INTERFACE": node.interface or ("lo" if address and str(node.address).startswith("127.") else ""),

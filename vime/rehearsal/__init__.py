@@ -1,1 +1,1 @@
-"""A cluster job in miniature: shrink it, find stand-ins, launch it, and prove that it learnt."""
+"""Rehearses a job: shrinks it, finds stand-ins, launches it, and checks its weight sync and resume."""

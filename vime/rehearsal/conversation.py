@@ -1,4 +1,4 @@
-"""Scripted replies for a job's tools or agent, since a random model calls no tool, and a picture of one episode."""
+"""Scripts the replies for a job's tools or agent, since a random model calls no tool, and prints one episode."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -37,12 +37,12 @@ def read_replies(path: Path) -> list[str]:
 
 
 def right_answer(sample: Sample) -> str:
-    """The label's end, since a label may be a whole worked solution."""
+    """Returns the end of the label, since a label may be a whole worked solution."""
     return str(sample.label)[-64:]
 
 
 class ScriptedConversation(Conversation):
-    """Only the text is scripted: the tokens stay those that the engines have sampled, so they can be trained on."""
+    """A conversation with scripted text. Its tokens are still those that the engines sampled, so it can be trained."""
 
     def __init__(self, replies: list[str], session: Session, template: Template, sample: Sample) -> None:
         super().__init__(session, template, sample)
@@ -54,7 +54,7 @@ class ScriptedConversation(Conversation):
         return replace(completion, is_truncated=False), text
 
     def next_reply(self, request: ChatRequest, context: Context) -> str:
-        """The user's replies come first. Then it calls each tool once, and then it answers, rightly or wrongly."""
+        """Returns the next text: first the user's replies, then a call of each tool, then a right or wrong answer."""
         if (given := next(self._replies, None)) is not None:
             return given
         opening = "" if context.is_thinking else "<think>\n"
@@ -71,7 +71,7 @@ class ScriptedConversation(Conversation):
 
 
 class ShownConversation(ScriptedConversation):
-    """Its tokens are those of the scripted text, so that they can be read. It needs no engine."""
+    """A conversation to print. Its tokens are those of the scripted text, so it needs no engine."""
 
     async def draw(self, request: ChatRequest, context: Context, params: SamplingParams) -> tuple[Completion, str]:
         codec, text = self.session.codec, self.next_reply(request, context)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from vime.rehearsal import cpu, stand_ins
 from vime.rehearsal.cpu import replace_missing_backends
+from vime.rehearsal.exercised import features, what_hooks_did
 from vime.rehearsal.hook import SETTINGS_VARIABLE, Settings
 from vime.rehearsal.launch import Launch, Say
 from vime.rehearsal.miniature import Miniature, Table
-from vime.rehearsal.proof import Proof, features, proof_of_evaluation, take_records, what_hooks_did
+from vime.rehearsal.proof import Proof, proof_of_evaluation, take_records
 from vime.rehearsal.shrink import STEPS, shrink
 from vime.rehearsal.stand_ins import keep_to_this_machine
 from vime.rehearsal.tiny_model import use_tiny_model
@@ -47,7 +48,7 @@ def run_miniature(mini: Miniature, say: Say) -> Table:
     settings = Settings.model_validate_json(mini.changes["env"][SETTINGS_VARIABLE])
     try:
         with reserved_port_block() as port_base:
-            _perform(mini, settings, *compile_launches(mini, port_base), say)
+            _launch_and_check(mini, settings, *compile_launches(mini, port_base), say)
     except JobError as error:
         made_up = (text for topic, text in mini.table.replaced.items() if re.fullmatch(r"data( [\w.-]+)?", topic))
         note = "".join(f"\nThe data was not the job's: {text}" for text in made_up)
@@ -55,7 +56,7 @@ def run_miniature(mini: Miniature, say: Say) -> Table:
     return mini.table
 
 
-def _perform(mini: Miniature, settings: Settings, start: Launch, resume: Launch, say: Say) -> None:
+def _launch_and_check(mini: Miniature, settings: Settings, start: Launch, resume: Launch, say: Say) -> None:
     say("trying the data, the hooks and the engine's arguments")
     start.preflight()
     take_records(settings.records)

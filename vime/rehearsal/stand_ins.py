@@ -18,16 +18,18 @@ from vime.runtime.output.tracking import enabled_trackers, is_tracker_installed
 from vime.runtime.system.errors import JobError
 from vime.spec.loading.tree import put
 from vime.spec.models import Job
+from vime.spec.models.algorithm import preset
 from vime.spec.models.base import as_tuple
 from vime.spec.models.inputs import Rows
 from vime.spec.models.rewards import FROM_AGENT, CustomReward, Reward, nested_rewards
 
 _ROWS, _PROMPT_TOKENS, _AGENT_PROCESSES = 16, 256, 2
+_GRPO = preset("grpo")
 _BUILT_IN_PARTS: dict[str, tuple[str, dict[str, Any]]] = {
-    ADVANTAGE: ("advantage", {"algorithm.advantage": "normalized"}),
+    ADVANTAGE: ("advantage", {"algorithm.advantage": _GRPO.advantage}),
     POLICY_LOSS: (
         "policy loss",
-        {"algorithm.policy_loss": "ppo", "algorithm.clip_low": 0.2, "algorithm.clip_high": 0.28},
+        {f"algorithm.{name}": getattr(_GRPO, name) for name in ("policy_loss", "clip_low", "clip_high")},
     ),
     FILTER: ("filter", {FILTER: None}),
 }
@@ -152,7 +154,7 @@ def _why_absent(mini: Miniature, function: str) -> str | None:
 
 
 def _is_installed(mini: Miniature, function: str) -> bool:
-    """A module that only shares the name does not count."""
+    """Whether an installed module defines the function. Another module with the same name does not count."""
     name = function.rpartition(".")[2]
     return bool(re.search(rb"\b%b\b|import \*" % re.escape(name.encode()), _source(mini, function)))
 

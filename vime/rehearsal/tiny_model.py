@@ -199,7 +199,7 @@ def _tiny_config(mini: Miniature, real: dict[str, Any], tokenizer: Any, settings
     if family.router:
         tiny |= _EXPERTS | {"decoder_sparse_step": min(real.get("decoder_sparse_step", 1), layers)}
         tiny |= {"mlp_only_layers": [0]} if real.get("mlp_only_layers") else {}
-    if family.has_vision_tower:  # RoPE's frequencies are dealt out to an image's three axes
+    if family.has_vision_tower:  # RoPE's frequencies are divided among an image's three axes
         rope = {"rope_theta": 1e7, "partial_rotary_factor": 0.25} | rope_of(real) | {"mrope_interleaved": True}
         num_frequencies = int(tiny["head_dim"] * rope["partial_rotary_factor"]) // 2
         tiny["rope_parameters"] = rope | {"mrope_section": [len(range(at, num_frequencies, 3)) for at in range(3)]}
@@ -217,7 +217,7 @@ def _save_random_model(config: dict[str, Any], tokenizer: Any, folder: Path, see
             raise ValueError(f"with the usual keys shrunk it still has {size:,} parameters")
         model = _random_model(config)
         for bias in (buffer for name, buffer in model.named_buffers() if name.endswith(ROUTER_BIAS)):
-            bias.normal_(std=0.1)  # if it were 0, nobody would miss it
+            bias.normal_(std=0.1)  # at 0, a bias that is lost would go unnoticed
         model.save_pretrained(folder, save_original_format=not FAMILIES[config["model_type"]].has_vision_tower)
     except (ValueError, TypeError, KeyError) as error:
         raise JobError(f"cannot make a tiny {config['model_type']} model: {str(error)[:200]}") from None

@@ -51,7 +51,7 @@ class SpecError(Exception):
         self.findings = sorted(set(findings))
 
 
-def refusal(position: Position, rule: str, message: str, hint: str, key: str = "") -> SpecError:
+def spec_error(position: Position, rule: str, message: str, hint: str, key: str = "") -> SpecError:
     return SpecError(Finding(position, "error", rule, key, message, hint))
 
 

@@ -1,1 +1,1 @@
-"""A miniature job on this node's own devices, held against the CPU."""
+"""Runs a miniature job on this node's own devices, and compares its results with the CPU's."""

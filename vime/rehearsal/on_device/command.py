@@ -36,7 +36,7 @@ def rehearse_on_device(
     with file:
         try:
             _require_packages(job)
-            from vime.rehearsal.on_device.perform import Acceptance
+            from vime.rehearsal.on_device.acceptance import Acceptance
 
             Acceptance(report, folder, calls_urls, say, replies).perform(parts)
         except (JobError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The miniature's generate function. It keeps every sample, so that the CPU can train on the same."""
+"""The miniature's generate function. It saves every sample, so that the CPU can repeat the update."""
 
 import random
 from pathlib import Path

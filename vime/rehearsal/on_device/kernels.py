@@ -12,7 +12,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from vime.rehearsal.launch import Launch
-from vime.rehearsal.on_device.fast_paths import FUSED_KERNELS, Check, Outcome, Timing
+from vime.rehearsal.on_device.fast_paths import FUSED_KERNELS
+from vime.rehearsal.on_device.outcomes import Check, Outcome, Timing
 from vime.runtime.devices import device_of
 from vime.runtime.devices.fused_kernel import FusedKernel
 from vime.runtime.system.environment import JOB_FILE, visible_id

@@ -11,7 +11,8 @@ from textwrap import indent
 from vime import __version__
 from vime.rehearsal.cpu import installed_version
 from vime.rehearsal.miniature import TextByTopic
-from vime.rehearsal.on_device.fast_paths import FAST_PATHS, Line, Outcome, as_yaml, failed_checks
+from vime.rehearsal.on_device.fast_paths import FAST_PATHS, Line, as_yaml, failed_checks
+from vime.rehearsal.on_device.outcomes import Outcome
 from vime.runtime.devices.ascend.versions import SUPPORTED
 from vime.runtime.doctor.npu_smi import UNKNOWN_FORMAT, read_chips, read_driver_version, run_npu_smi
 from vime.runtime.doctor.software import cann_version

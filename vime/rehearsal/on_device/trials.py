@@ -10,8 +10,8 @@ from torch import Tensor
 from vime.rehearsal.launch import Launch, Say
 from vime.rehearsal.on_device import hook
 from vime.rehearsal.on_device.derive import derive
-from vime.rehearsal.on_device.fast_paths import Check
 from vime.rehearsal.on_device.hook import Drawn
+from vime.rehearsal.on_device.outcomes import Check
 from vime.rehearsal.on_device.plain_adapters import trained_parameters
 from vime.rehearsal.on_device.plain_update import PlainTrainer, load_plain, score
 from vime.runtime.output.metrics import Metrics, read_metrics

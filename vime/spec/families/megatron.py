@@ -33,7 +33,7 @@ def shape_settings(shape: Architecture) -> dict[str, Any]:
 
 
 def architecture_settings(shape: Architecture, config: Any) -> dict[str, Any]:
-    """`config` is transformers' object for the same model, which also has the defaults of the keys beyond its shape."""
+    """All of the model's settings. `config` is transformers' object for it, which has the keys beyond its shape."""
     layers = {
         "normalization": "RMSNorm",
         "layernorm_epsilon": config.rms_norm_eps,
@@ -44,7 +44,7 @@ def architecture_settings(shape: Architecture, config: Any) -> dict[str, Any]:
 
 
 def _rope_settings(shape: Architecture, rope: dict[str, Any]) -> dict[str, Any]:
-    """The angles come from transformers. These settings only give YaRN's factors for the attention scores."""
+    """The RoPE settings. They only give YaRN's factors for the attention scores; transformers gives the angles."""
     settings: dict[str, Any] = {"position_embedding_type": "rope", "rope_scaling": False}
     if shape.family.attention == "latent":
         factor = 1.0 if rope["rope_type"] == "default" else rope["factor"]

@@ -40,7 +40,7 @@ def find_credentials(value: Any, path: KeyPath = (), name: str = "") -> Iterator
 def _name_of(key: str, entries: dict[str, Any], outer: str) -> str:
     if key == "value" and isinstance(entries.get("name"), str):  # a variable, as Kubernetes lists them
         return str(entries["name"])
-    # Not all is secret in a map such as `api_keys: {judge: ...}` or `credentials: {user: ...}`.
+    # Not every value is secret in a map such as `api_keys: {judge: ...}` or `credentials: {user: ...}`.
     return "key" if suspicion_of(outer) and not suspicion_of(key) else key
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 
-from vime.spec.findings import Position, refusal
+from vime.spec.findings import Position, spec_error
 
 MAX_BYTES = 1 << 20
 
@@ -35,14 +35,14 @@ def read_text(path: str, named_at: Position, key: str = "") -> str:
         hint = "give a file's path" + (", counted from the file that names it" if key else "")
         if os.path.isdir(path) and not key:
             hint = f"name the specs in it: {os.path.join(path, '*.yaml')}"
-        raise refusal(named_at, "unreadable-file", f"cannot read {path}: {cause}", hint, key) from None
+        raise spec_error(named_at, "unreadable-file", f"cannot read {path}: {cause}", hint, key) from None
     if len(raw) > MAX_BYTES:
         hint = "check that this is the file you meant"
-        raise refusal(Position(path), "spec-too-large", f"{path} is larger than 1 MiB", hint, key)
+        raise spec_error(Position(path), "spec-too-large", f"{path} is larger than 1 MiB", hint, key)
     encoding = json.detect_encoding(raw)  # UTF-8, UTF-16 or UTF-32, which YAML tells apart as JSON does
     try:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
         position = Position(path, len(split_lines(raw[: error.start].decode(encoding, "replace"))))
         message = f"{path} is not UTF-8 text"
-        raise refusal(position, "unreadable-file", message, "save it as UTF-8", key) from None
+        raise spec_error(position, "unreadable-file", message, "save it as UTF-8", key) from None

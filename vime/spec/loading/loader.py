@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vime.spec.findings import MAX_FINDINGS, Finding, Position, SpecError, refusal
+from vime.spec.findings import MAX_FINDINGS, Finding, Position, SpecError, spec_error
 from vime.spec.loading.files import beside, read_text
 from vime.spec.loading.parser import MAX_DEPTH, MAX_VALUES, find_typo, parse
 from vime.spec.loading.placeholders import with_placeholders
@@ -129,10 +129,10 @@ class _Layers:
         identity = path if "\0" in path else os.path.realpath(path)
         if identity not in self.merged and identity in map(os.path.realpath, chain):
             message = f"`extends` forms a circle: {' -> '.join([*chain, path])}"
-            raise refusal(named_at, "extends-cycle", message, "remove one of the links", "extends")
+            raise spec_error(named_at, "extends-cycle", message, "remove one of the links", "extends")
         if len(chain) + (self.merged[identity][1] if identity in self.merged else 0) > MAX_EXTENDS_DEPTH:
             message = f"`extends` is more than {MAX_EXTENDS_DEPTH} levels deep"
-            raise refusal(named_at, "spec-too-large", message, "list the files in one `extends`", "extends")
+            raise spec_error(named_at, "spec-too-large", message, "list the files in one `extends`", "extends")
         if identity not in self.merged:
             self.merged[identity] = self._read_with_bases(path, named_at, chain)
         return self.merged[identity]
@@ -153,14 +153,14 @@ class _Layers:
         self.num_values += num_values
         if self.num_values > MAX_VALUES:
             message = f"the spec's files hold more than {MAX_VALUES:,} values together"
-            raise refusal(named_at, "spec-too-large", message, "extend fewer files", key)
+            raise spec_error(named_at, "spec-too-large", message, "extend fewer files", key)
         hint = "`vime init` prints a spec to start from"
         if root is None:
-            raise refusal(Position(path), "yaml-syntax", "the file is empty", hint)
+            raise spec_error(Position(path), "yaml-syntax", "the file is empty", hint)
         if not isinstance(root.value, dict):
             typo = find_typo(text, path, range(root.position.line - 1, root.position.line))
             message = "a spec is a map of keys, such as `name: my-job`"
-            raise typo or refusal(root.position, "yaml-syntax", message, hint)
+            raise typo or spec_error(root.position, "yaml-syntax", message, hint)
         return root.position, dict(root.value)
 
 
@@ -171,10 +171,10 @@ def _base_names(extends: YamlNode) -> list[YamlNode]:
     for name in names:
         if not isinstance(name.value, str):
             message = "`extends` takes a path or a list of paths"
-            raise refusal(name.position, "invalid-value", message, "write `extends: base.yaml`", "extends")
+            raise spec_error(name.position, "invalid-value", message, "write `extends: base.yaml`", "extends")
     if len(names) > MAX_BASES:
         message = f"`extends` lists {len(names):,} files, and the limit is {MAX_BASES}"
-        raise refusal(extends.position, "spec-too-large", message, "list each file once", "extends")
+        raise spec_error(extends.position, "spec-too-large", message, "list each file once", "extends")
     return names
 
 
@@ -187,7 +187,7 @@ def apply_override(root: YamlNode, override: str, number: int) -> YamlNode:
         hint = "give a dotted key of the job, such as --set train.steps=10"
         if path[0] == "extends":
             hint = "the files are merged before any --set; write `extends` in the spec"
-        raise refusal(position, "unknown-key", f"--set cannot change {key!r}", hint, key)
+        raise spec_error(position, "unknown-key", f"--set cannot change {key!r}", hint, key)
     try:
         value, problems, _ = parse(text, SET_FLAG)
     except SpecError as error:
@@ -215,7 +215,7 @@ def _replace(node: YamlNode, path: KeyPath, depth: int, value: YamlNode) -> Yaml
         if old is None:
             message = f"{dotted(path[:depth])} is a list of {len(node.value)}, with no item {part!r}"
             hint = "count items from 0, or set the whole list"
-            raise refusal(value.position, "unknown-key", message, hint, dotted(path))
+            raise spec_error(value.position, "unknown-key", message, hint, dotted(path))
         items = list(node.value)
         items[int(part)] = _replace(old.node, path, depth + 1, value)
         return YamlNode(node.position, items)

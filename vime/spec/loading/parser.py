@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from vime.spec.credentials import may_be_credential
-from vime.spec.findings import MAX_FINDINGS, Finding, Position, SpecError, refusal
+from vime.spec.findings import MAX_FINDINGS, Finding, Position, SpecError, spec_error
 from vime.spec.loading.files import split_lines
 from vime.spec.loading.tree import Bare, Entry, KeyPath, YamlNode, dotted
 
@@ -58,7 +58,7 @@ def parse(text: str, file: str) -> Document:
 
 def _too_deep(position: Position) -> SpecError:
     message = f"values are nested more than {MAX_DEPTH} levels deep"
-    return refusal(position, "spec-too-large", message, "flatten them")
+    return spec_error(position, "spec-too-large", message, "flatten them")
 
 
 def _unless_secret(text: str, path: KeyPath) -> str:
@@ -88,7 +88,7 @@ class _Builder:
                 node = self._node(next(self.events), ())
                 if root is not None and node.value is not None:
                     message = "a second YAML document starts here"
-                    raise refusal(self._at(event), "yaml-syntax", message, "keep one job in a file")
+                    raise spec_error(self._at(event), "yaml-syntax", message, "keep one job in a file")
                 if node.value is not None:
                     root = node
         return root
@@ -105,7 +105,7 @@ class _Builder:
             raise _too_deep(position)
         if self.num_values > MAX_VALUES:
             message = f"the file holds more than {MAX_VALUES:,} values once its aliases are expanded"
-            raise refusal(position, "spec-too-large", message, "remove aliases that repeat other aliases")
+            raise spec_error(position, "spec-too-large", message, "remove aliases that repeat other aliases")
 
     def _node(self, event: yaml.Event, path: KeyPath) -> YamlNode:
         position = self._at(event)
@@ -120,7 +120,7 @@ class _Builder:
         tag = getattr(event, "tag", None)
         if tag and not tag.startswith("tag:yaml.org,2002:"):
             message = f"the YAML tag {_unless_secret(tag, path)} means nothing in a spec"
-            raise refusal(position, "yaml-syntax", message, "quote text that starts with `!`", dotted(path))
+            raise spec_error(position, "yaml-syntax", message, "quote text that starts with `!`", dotted(path))
         if isinstance(event, yaml.ScalarEvent):
             node = _scalar(event, position)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -137,7 +137,7 @@ class _Builder:
         if name not in self.anchors:
             name = _unless_secret(name, path)
             hint = f"define &{name} above, or quote text that starts with `*`"
-            raise refusal(position, "yaml-syntax", f"no finished anchor is named {name}", hint, dotted(path))
+            raise spec_error(position, "yaml-syntax", f"no finished anchor is named {name}", hint, dotted(path))
         node, values, depth = self.anchors[name]
         self._count(position, values, len(path) + depth)
         return node
@@ -156,7 +156,7 @@ class _Builder:
         else:
             self.num_values += len(event.value) // _TEXT_PER_VALUE
             return event.value
-        raise refusal(position, "yaml-syntax", message, hint, dotted(path))
+        raise spec_error(position, "yaml-syntax", message, hint, dotted(path))
 
     def _entries(self, path: KeyPath) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
@@ -197,7 +197,7 @@ def find_typo(text: str, file: str, lines: range) -> SpecError | None:
     for number, line in list(enumerate(split_lines(text)))[max(lines.start, 0) : lines.stop]:
         for pattern, message, hint in _TYPOS:
             if match := pattern.match(line[:1000]):
-                return refusal(Position(file, number + 1, match.start(1) + 1), "yaml-syntax", message, hint)
+                return spec_error(Position(file, number + 1, match.start(1) + 1), "yaml-syntax", message, hint)
     return None
 
 
@@ -216,9 +216,9 @@ def syntax_error(error: Exception, text: str, file: str) -> SpecError:
         cause = f"{error.problem} {error.context or ''}".strip()
         hint = "check the indentation and brackets, and quote text that holds `: ` or starts with a symbol"
         position = Position(file, mark.line + 1, mark.column + 1)
-        return refusal(position, "yaml-syntax", f"this is not valid YAML: {cause}{since}", hint)
+        return spec_error(position, "yaml-syntax", f"this is not valid YAML: {cause}{since}", hint)
     found = _UNPRINTABLE.search(text)
     lines = split_lines(text[: found.start() if found else 0])
     what = f"the character U+{ord(found[0]):04X}" if found else str(error).splitlines()[0]
     position = Position(file, len(lines), len(lines[-1]) + 1)
-    return refusal(position, "yaml-syntax", f"YAML does not allow {what}", "remove it")
+    return spec_error(position, "yaml-syntax", f"YAML does not allow {what}", "remove it")

@@ -35,7 +35,7 @@ def port_range(first: int, count: int) -> _Span:
 
 
 def is_host_name(address: str) -> bool:
-    """Its last part is not a number, as that of a mistyped IPv4 address is."""
+    """Whether this is a host name. Text that ends in a number is taken for a mistyped IPv4 address."""
     label = r"[a-z0-9]([\w-]{0,61}[a-z0-9])?"
     return len(address) <= 253 and bool(re.fullmatch(rf"({label}\.)*(?!\d+$){label}", address, re.I | re.ASCII))
 

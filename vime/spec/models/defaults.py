@@ -94,7 +94,7 @@ def _fill(section: S, **defaults: Any) -> S:
 
 
 def _under_roots(job: Job) -> Job:
-    """Joins each relative path to its root. The roots are then spent, so that a stored job is not joined again."""
+    """Joins each relative path to its root. The roots are then cleared, so that a stored job is not joined again."""
     changes: dict[str, Any] = {"model.root": None, "data.root": None}
     if root := job.model.root:
         root = root if root.startswith(("/", ".", "~")) else f"./{root}"  # or it would read as a hub id

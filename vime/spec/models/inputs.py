@@ -123,7 +123,7 @@ class EvalSet(Rows):
 
     @property
     def pass_sizes(self) -> list[int]:
-        """Each k for which pass@k is reported: 1, 2, 4... and all of a prompt's samples."""
+        """Each k for which pass@k is reported: 1, 2, 4... and the number of a prompt's samples."""
         return sorted({1 << power for power in range(self.samples_per_prompt.bit_length())} | {self.samples_per_prompt})
 
 

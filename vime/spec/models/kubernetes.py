@@ -19,7 +19,7 @@ AbsolutePath = Annotated[str, matching(r"/[^\0:]*", "a path that starts with / a
 
 
 def object_name(job_name: str) -> str:
-    """A pod's host name is made of it, and can have no dot."""
+    """The job's name in Kubernetes. It becomes part of a pod's host name, which cannot have a dot."""
     return job_name.replace(".", "-")
 
 

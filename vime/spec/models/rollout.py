@@ -10,7 +10,7 @@ GenerateHook = Annotated[str, matching(f"multi_agent|{DOTTED_PATH}", "multi_agen
 
 AGENT_PROCESSES_PER_ENGINE, MAX_DEFAULT_AGENT_PROCESSES = 32, 512
 VLLM_ONLY_KEYS = ("devices_per_engine", "data_parallel", "memory_fraction", "expert_parallel", "eager")
-MAX_CALLS = 1000  # in an episode. It ends an agent that loops, whose timeout would hardly run
+MAX_CALLS = 1000  # in an episode. It ends a looping agent, since waits for the model do not count as timeout
 
 
 class Agent(Section):
@@ -79,5 +79,5 @@ class Rollout(Section):
 
     @property
     def functions(self) -> list[str]:
-        """Those that make an episode."""
+        """The dotted paths of the user's generate function, agent and tools."""
         return [*filter(None, [self.generate, self.agent.function if self.agent else None]), *self.tools]

@@ -72,7 +72,7 @@ class Optimizer(Section):
 
 
 def _steps_ahead(value: Any, validate: ValidatorFunctionWrapHandler) -> bool | int:
-    """Validates `train.overlap`. 0 and 1 become false and true, which job.json and checkpoints have always stored."""
+    """Validates `train.overlap`. 0 and 1 become false and true, so that each setting has one stored form."""
     try:
         steps: int = validate(value)
     except ValidationError:

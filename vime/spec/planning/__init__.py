@@ -1,1 +1,1 @@
-"""What follows from a job: its layout, its memory and its environment."""
+"""Derives a job's layout, memory estimate, paths and environment."""

@@ -16,7 +16,7 @@ def buffer_megabytes(job: Job) -> int:
 
 
 def needed_megabytes(job: Job, num_sequences: int | None = None) -> int:
-    """For a decoding step with `max_num_seqs` sequences. 0 if the engine sends its tokens in another way."""
+    """The buffer for a decoding step with `max_num_seqs` sequences. 0 if the engine does not use fused dispatch."""
     shape, rollout, width = job.model.shape, job.rollout, job.rollout.devices_per_engine
     if not (job.is_bundled_on_ascend and shape and shape.num_experts and rollout.expert_parallel and width > 1):
         return 0

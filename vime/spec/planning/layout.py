@@ -33,7 +33,7 @@ class EnginePart(Section):
 
 
 class EngineLayout(Section):
-    """`node` is the engine's first node, which serves its requests, and `devices` are those on that node."""
+    """An engine's place. `node` is its first node, which serves its requests, and `devices` are those on that node."""
 
     index: int
     node: str
@@ -53,7 +53,7 @@ class EngineLayout(Section):
 
     @property
     def parts(self) -> tuple[EnginePart, ...]:
-        """By vLLM's node rank."""
+        """The engine's devices on each node, in the order of vLLM's node ranks."""
         return (EnginePart(node=self.node, devices=self.devices), *(self.other_parts or ()))
 
     @property
@@ -166,7 +166,7 @@ def first_engine_slot(job: Job) -> int:
 
 
 def engine_devices_by_node(job: Job) -> list[list[int]]:
-    """For each engine that a node's end divides, the number of its devices on each of its nodes."""
+    """For each engine that spans nodes, the number of its devices on each of its nodes."""
     start, width = first_engine_slot(job), job.rollout.devices_per_engine
     ends = (end - start for end in accumulate(job.cluster.node_sizes[:-1]))
     cuts = (end for end in ends if 0 < end < job.rollout.devices and end % width)

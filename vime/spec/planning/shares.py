@@ -20,7 +20,7 @@ class Share(NamedTuple):
     engine_width: int = 1
 
     def experts(self, num_experts: int) -> range:
-        """vLLM gives each worker a run of them, and the first workers one more if they do not divide.
+        """The experts of this share. vLLM gives each worker a range, and the first ones one more if some are left.
 
         A shorter share is extended to the first one's length, so that all senders fill their buckets in step.
         """

@@ -111,7 +111,7 @@ def _engines(job: Job, shape: Architecture) -> Iterator[Changes]:
 
 
 def _engine_degrees(job: Job, shape: Architecture) -> Iterator[Changes]:
-    """Across nodes, a model with experts keeps its tensor parallelism within each node, and shares the experts."""
+    """Yields each engine's parallelism. A model with experts keeps its tensor parallelism within a node."""
     rollout, node = job.rollout, max(job.cluster.node_sizes)
     has_experts = bool(shape.count_sparse_layers())
     for width in divisors(rollout.devices):

@@ -1,1 +1,1 @@
-"""What describes the spec itself: the reference pages, the JSON Schema and the starters."""
+"""Documents the spec: the reference pages, the JSON Schema and the starter specs."""

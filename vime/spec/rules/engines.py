@@ -90,7 +90,7 @@ def engine_placement(job: Job) -> Problems:
 
 
 def _split_problems(job: Job, shares: list[int]) -> Problems:
-    """`shares` has the number of one engine's devices on each of its nodes."""
+    """Checks one engine that spans nodes. `shares` has the number of its devices on each."""
     width, tensor, keys = job.rollout.devices_per_engine, job.rollout.tensor_parallel, [_WIDTH, "train.devices"]
     counts = shares if len(shares) <= 4 else [*shares[:2], "...", shares[-1]]
     split = f"an engine would take {' + '.join(map(str, counts))} devices of {len(shares)} nodes"

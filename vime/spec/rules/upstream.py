@@ -40,6 +40,8 @@ _FLAGS_AGAINST_KEY = {
     "algorithm.advantage": ("--disable-rewards-normalization", "--custom-reward-post-process-path"),
     "algorithm.correction": ("--custom-tis-function-path", "--use-rollout-logprobs"),
 }
+# A key, what train.py lacks or does instead, and the fix.
+_Missing = Iterator[tuple[str, str, str]]
 
 
 def _or_bundled(job: Job) -> str:
@@ -68,8 +70,14 @@ def upstream_setting(job: Job) -> Problems:
             yield error(f"rollout.engine_args.{written}", f"upstream's train.py decides {written}", "remove it")
 
 
-def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
-    """Yields each unsupported key, with what train.py does instead and the fix."""
+def _missing_features(job: Job) -> _Missing:
+    for missing in (_missing_in_trainer_and_model, _missing_in_data_and_outputs, _missing_in_rollout):
+        yield from missing(job)
+    if job.cluster.is_on_platform:
+        yield f"cluster.{job.cluster.scheduler}", "is not started by a platform", "use cluster.nodes or cluster.slurm"
+
+
+def _missing_in_trainer_and_model(job: Job) -> _Missing:
     if job.train.backend == "fsdp":
         yield "train.backend", "has no fsdp trainer", "use megatron"
     if job.train.backend_args:
@@ -90,12 +98,18 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
         yield "model.trust_remote_code", "always runs the model's own code", "remove it"
     if job.model.chat_template:
         yield "model.chat_template", "uses the model's own template", "save it as the model's chat_template.jinja"
+    for key, path in models_by_key(job).items():
+        if not is_folder(path):
+            yield key, "loads folders, not hub ids", "download it"
+    if not job.trains:
+        yield "train.steps", "is not started to only evaluate", "train for a step or more"
+
+
+def _missing_in_data_and_outputs(job: Job) -> _Missing:
     if job.data.prompt_suffix:
         yield "data.prompt_suffix", "adds nothing to a prompt", "put the text in the data"
     if job.data.sources:
         yield "data.sources", "reads one file", "join them, and give data.path"
-    if not job.trains:
-        yield "train.steps", "is not started to only evaluate", "train for a step or more"
     if job.save_rollouts:
         yield "save_rollouts", "writes no rollouts/ folder", "remove it"
     if job.checkpoint and job.checkpoint.best:
@@ -103,8 +117,13 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
     for name in ("sum", "by", "processes", "timeout", "on_error"):
         if getattr(job.reward, name, None) is not None:
             yield f"reward.{name}", "calls one scorer, function or URL as it is", "do that in a reward function"
-    if job.cluster.is_on_platform:
-        yield f"cluster.{job.cluster.scheduler}", "is not started by a platform", "use cluster.nodes or cluster.slurm"
+    if isinstance(job.reward, str) and job.reward not in REWARDS:
+        yield "reward", f"has no scorer {job.reward}", f"use {either(REWARDS)}"
+    if job.tracking.swanlab:
+        yield "tracking.swanlab", "does not log to SwanLab", "use wandb or tensorboard"
+
+
+def _missing_in_rollout(job: Job) -> _Missing:
     for name in ("tools", "agent"):
         if getattr(job.rollout, name):
             yield f"rollout.{name}", "has no loop for tools or agents", "write one in a generate function"
@@ -116,13 +135,6 @@ def _missing_features(job: Job) -> Iterator[tuple[str, str, str]]:
             "would take a stop text that starts with - for a flag",
             "leave that text out, or give it alone",
         )
-    if job.tracking.swanlab:
-        yield "tracking.swanlab", "does not log to SwanLab", "use wandb or tensorboard"
-    if isinstance(job.reward, str) and job.reward not in REWARDS:
-        yield "reward", f"has no scorer {job.reward}", f"use {either(REWARDS)}"
-    for key, path in models_by_key(job).items():
-        if not is_folder(path):
-            yield key, "loads folders, not hub ids", "download it"
 
 
 @rule("error", after=[unused_algorithm_setting, upstream_setting], runtime="upstream")
@@ -146,7 +158,7 @@ def upstream_algorithm(job: Job) -> Problems:
         yield error(key, f"upstream's train.py {why}", hint)
 
 
-def _missing_algorithm_parts(job: Job) -> Iterator[tuple[str, str, str]]:
+def _missing_algorithm_parts(job: Job) -> _Missing:
     """Yields each unsupported key of `algorithm`, with what train.py lacks and a value that it has."""
     algorithm = job.algorithm
     if algorithm.advantage not in ("normalized", "centered"):

@@ -40,7 +40,7 @@ def update_buffers(job: Job, shape: Architecture) -> int:
 
 
 def sender_buffers(job: Job, shape: Architecture) -> int:
-    """A trainer rank fills a bucket, and either gathers the next tensor or packs the bucket while that one waits."""
+    """A trainer rank's buffers: a bucket, and the next tensor, which is being gathered or waits for the bucket."""
     if not job.is_bundled_on_ascend:
         return 0
     bucket, largest = _bucket(job, shape), _largest_matrix(job, shape)
@@ -53,7 +53,7 @@ def sender_buffers(job: Job, shape: Architecture) -> int:
 
 
 def worker_buffers(job: Job, shape: Architecture) -> int:
-    """A worker holds a bucket and the parts of an incomplete layer, and then builds that layer beside the old one."""
+    """An engine worker's buffers: a bucket, the parts of an incomplete layer, and that layer beside the old one."""
     if not job.is_bundled_on_ascend:
         return 0
     rollout, bucket = job.rollout, _bucket(job, shape)
@@ -88,7 +88,7 @@ def _largest_fused(job: Job, shape: Architecture) -> int:
 
 @lru_cache(64)
 def _most_fused_elements(shape: Architecture) -> int:
-    """Trainers and vLLM fuse the input projections of attention, and the gate and up matrices of an MLP."""
+    """The size of the largest fused matrix: attention's input projections, or an MLP's gate and up matrices."""
     sizes: Counter[tuple[int, str]] = Counter()
     for layer in kinds_of_layers(shape, range(shape.num_hidden_layers)):
         for weight in layer_weights(shape, layer):

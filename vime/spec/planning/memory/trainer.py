@@ -92,7 +92,7 @@ def _fsdp(job: Job, shape: Architecture) -> Phase:
 
 
 def _merged_weights(job: Job, shape: Architecture, layers: range, batches_in_flight: int = 1) -> float:
-    """With LoRA, a layer keeps its merged matrices as it keeps its activations. One is in float32, twice, meanwhile."""
+    """The bytes of LoRA's merged matrices. They are kept like activations, plus two float32 copies during a merge."""
     if not (lora := job.train.lora):
         return 0
     kinds = [

@@ -6,23 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vime.rehearsal.exercised import features
 from vime.rehearsal.launch import Launch, Say
 from vime.rehearsal.miniature import Table, TextByTopic
 from vime.rehearsal.on_device import fast_paths, trials
 from vime.rehearsal.on_device.derive import derive, derive_with_inputs
-from vime.rehearsal.on_device.fast_paths import (
-    FAST_PATHS,
-    FUSED_KERNELS,
-    OVERLAP,
-    FastPath,
-    Line,
-    Outcome,
-    Timing,
-    with_switches,
-)
+from vime.rehearsal.on_device.fast_paths import FAST_PATHS, FUSED_KERNELS, OVERLAP, FastPath, Line, with_switches
 from vime.rehearsal.on_device.kernels import try_kernels
+from vime.rehearsal.on_device.outcomes import Outcome, Timing
 from vime.rehearsal.on_device.report import Report
-from vime.rehearsal.proof import NO_LOG_PROBS, features
+from vime.rehearsal.proof import NO_LOG_PROBS
 from vime.rehearsal.rehearse import run_miniature
 from vime.rehearsal.tiny_model import real_shape
 from vime.runtime.output.metrics import Metrics
