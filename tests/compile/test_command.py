@@ -97,7 +97,7 @@ def test_a_write_that_fails_leaves_the_folder_whole(capsys):
     (JOB / "nodes/c").write_text("in the way")
     before = contents()
     assert main(["compile", "job.yaml", "--set", "cluster.nodes.1.name=c"]) == 1
-    assert "left whole" in capsys.readouterr().err
+    assert "left half written" in capsys.readouterr().err
     assert contents() == before
 
 

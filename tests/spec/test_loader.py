@@ -235,7 +235,7 @@ TOO_MUCH = {
     "alias bomb": (alias_bomb, "100,000 values"),
     "aliases of long text": (lambda: f"a: &a {'x' * 500_000}\nsecrets: [{'*a,' * 90_000}]", "100,000 values"),
     "levels": (lambda: chain(17), "16 levels"),
-    "cycle": (lambda: f"extends: {write('extends: ./job.yaml', 'other.yaml')}", "circle"),
+    "cycle": (lambda: f"extends: {write('extends: ./job.yaml', 'other.yaml')}", "forms a cycle"),
     "nodes": (many_nodes, "at most 4,096"),
     "unknown keys": (lambda: CLEAN + "".join(f"k{n}: 1\n" for n in range(90_000)), "unknown key"),
     "duplicate keys": (lambda: "".join(f"a: {{k{n}: 1}}\n" for n in range(45_000)), "set twice"),

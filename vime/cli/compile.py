@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             _write(folders, args.force)
     except OSError as error:
-        raise InputError(f"cannot use {args.output}, where each job's folder is left whole: {error}") from None
+        raise InputError(f"cannot use {args.output}: {error}; no job's folder was left half written") from None
     return 0
 
 

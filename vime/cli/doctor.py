@@ -15,7 +15,7 @@ from vime.spec.planning.layout import Layout, NodeLayout
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job_file", metavar="JOB_JSON", help="job.json, in the job's generated folder")
-    parser.add_argument("--node", metavar="NAME", help="default: the one whose address this host has")
+    parser.add_argument("--node", metavar="NAME", help="the node to check (default: the one with this host's address)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -16,13 +16,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", dest="folder", type=Path, required=True, metavar="DIR", help="where the model goes")
     parser.add_argument("--step", type=_step, metavar="N|best", help="which checkpoint (default: the newest)")
     parser.add_argument(
-        "--shard-size", type=_size, default="4GiB", metavar="SIZE", help="of a file, and so of memory (default: 4GiB)"
+        "--shard-size",
+        type=_size,
+        default="4GiB",
+        metavar="SIZE",
+        help="the size of a weights file, which limits the memory used (default: 4GiB)",
     )
     parser.add_argument("--model", metavar="DIR", help="the starting model, if it is not at the job's model.path")
-    parser.add_argument("--weights", metavar="DIR", help="likewise for model.weights, if the export needs them")
-    parser.add_argument("--chat-template", metavar="FILE", help="likewise for model.chat_template")
+    parser.add_argument("--weights", metavar="DIR", help="where model.weights is now, if the export needs it")
+    parser.add_argument("--chat-template", metavar="FILE", help="where model.chat_template is now")
     parser.add_argument(
-        "--accept-changes", action="store_true", help="even if those are not what the step started from"
+        "--accept-changes", action="store_true", help="export even if these differ from what the run started with"
     )
 
 

@@ -32,7 +32,7 @@ def read_text(path: str, named_at: Position, key: str = "") -> str:
             raw = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = "it is a folder" if os.path.isdir(path) else getattr(error, "strerror", error)
-        hint = "give a file's path" + (", counted from the file that names it" if key else "")
+        hint = "give a file's path" + (", relative to the file that names it" if key else "")
         if os.path.isdir(path) and not key:
             hint = f"name the specs in it: {os.path.join(path, '*.yaml')}"
         raise spec_error(named_at, "unreadable-file", f"cannot read {path}: {cause}", hint, key) from None

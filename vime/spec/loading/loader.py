@@ -128,7 +128,7 @@ class _Layers:
     def read(self, path: str, named_at: Position, chain: tuple[str, ...]) -> tuple[YamlNode, int]:
         identity = path if "\0" in path else os.path.realpath(path)
         if identity not in self.merged and identity in map(os.path.realpath, chain):
-            message = f"`extends` forms a circle: {' -> '.join([*chain, path])}"
+            message = f"`extends` forms a cycle: {' -> '.join([*chain, path])}"
             raise spec_error(named_at, "extends-cycle", message, "remove one of the links", "extends")
         if len(chain) + (self.merged[identity][1] if identity in self.merged else 0) > MAX_EXTENDS_DEPTH:
             message = f"`extends` is more than {MAX_EXTENDS_DEPTH} levels deep"

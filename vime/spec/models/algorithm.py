@@ -14,32 +14,43 @@ class CustomFunction(Section):
 
 
 class Sapo(Section):
-    tau_pos: float = key(1.0, "The gate's temperature where the advantage is positive.", gt=0)
-    tau_neg: float = key(1.05, "The gate's temperature where it is not.", gt=0)
+    tau_pos: float = key(1.0, "The temperature of SAPO's soft gate for a positive advantage.", gt=0)
+    tau_neg: float = key(1.05, "The temperature of SAPO's soft gate for a negative advantage.", gt=0)
 
 
 class Correction(Section):
     level: Annotated[Literal["token", "sequence"], ANY_CASE] = key(
-        "token", "Whether a token's weight is its own ratio, or the product of its response's ratios."
+        "token",
+        "A token's importance weight: its own ratio (token), or the product of its response's ratios (sequence).",
     )
     mode: Annotated[Literal["truncate", "mask"], ANY_CASE] = key(
-        "truncate", "Whether a weight outside the limits becomes the nearer limit, or 0."
+        "truncate", "For a weight outside the limits: truncate clamps it, and mask sets it to 0."
     )
-    low: float = key(0.0, "The weight's lower limit.", ge=0, le=1)
-    high: float = key(2.0, "The weight's upper limit.", ge=1)
+    low: float = key(0.0, "The lower limit of an importance weight.", ge=0, le=1)
+    high: float = key(2.0, "The upper limit of an importance weight.", ge=1)
 
 
 class DynamicSampling(Section):
     max_rounds: Count = key(10, "A step draws at most this many times rollout.prompts_per_step prompts.")
-    function: FunctionPath | None = key(None, "Decides which groups to keep. Default: those whose rewards differ.")
+    function: FunctionPath | None = key(
+        None, "Your function that decides which groups to keep. Default: keep those whose rewards differ."
+    )
 
 
 class Overlong(Section):
     buffer_tokens: Count = derived(
-        "The penalty grows over this many tokens before rollout.max_response_tokens. Default: a fifth of that."
+        "The penalty grows linearly over this many tokens before rollout.max_response_tokens. Default: a fifth of "
+        "that limit."
     )
-    penalty: float = key(0.5, "Subtracted from the reward at the limit. DAPO's 1, for rewards of ±1, is 0.5.", ge=0)
-    mask: bool = key(False, "Leave truncated responses out of the loss. They are still compared with their group.")
+    penalty: float = key(
+        0.5,
+        "Subtracted from the reward of a response that reaches the limit. For rewards of 0 and 1, 0.5 equals DAPO's "
+        "1 for rewards of ±1.",
+        ge=0,
+    )
+    mask: bool = key(
+        False, "Leave truncated responses out of the loss. Their rewards still count in their group's advantages."
+    )
 
 
 def _off_or_above_one(value: Any) -> Any:
@@ -59,7 +70,7 @@ class Algorithm(Section):
         "grpo", "A preset. It only sets defaults for the other keys, which `vime show` lists."
     )
     advantage: Annotated[Annotated[AdvantageName, ANY_CASE, AS_SCALAR] | _Custom, MAP_OR_SCALAR] = derived(
-        "How a reward is compared with its group. Default: normalized, or the preset's."
+        "The advantage estimator, which compares a reward with its group. Default: normalized, or the preset's."
     )
     policy_loss: Annotated[Annotated[PolicyLossName, ANY_CASE, AS_SCALAR] | _Custom, MAP_OR_SCALAR] = derived(
         "The policy term of the loss. Default: ppo, or the preset's."
@@ -68,29 +79,37 @@ class Algorithm(Section):
         "The probability ratio is clipped at 1 - clip_low. Default: 0.2, or the preset's.", gt=0, le=1
     )
     clip_high: float = derived(
-        "And at 1 + clip_high. Default: 0.28, or the preset's; under grpo, clip_low when only that is given.", gt=0
+        "The probability ratio is clipped at 1 + clip_high. Default: 0.28, or the preset's. Under grpo, it equals "
+        "clip_low if only that is set.",
+        gt=0,
     )
     dual_clip: Annotated[Literal[False] | Annotated[float, Field(gt=1)], BeforeValidator(_off_or_above_one)] = key(
-        False, "With ppo or gspo: the largest ratio that counts where the advantage is negative, or false."
+        False,
+        "Dual-clip PPO, for ppo or gspo: the upper limit of the ratio where the advantage is negative. false turns "
+        "it off.",
     )
     sapo: Sapo = section(Sapo, "Settings for `policy_loss: sapo`.")
-    kl_loss_coef: float = key(0.0, "Above 0, the reference is loaded and the KL term is in the loss.", ge=0)
+    kl_loss_coef: float = key(
+        0.0, "The weight of the KL term in the loss. Above 0, the reference model is loaded.", ge=0
+    )
     kl_type: Annotated[Literal["low_var_kl", "k1", "k2", "k3"], ANY_CASE] = key(
         "low_var_kl", "The KL estimator. low_var_kl is k3, clamped to 10."
     )
     entropy_coef: float = key(0.0, "The weight of the entropy bonus.")
     loss_average: Annotated[Literal["sample", "token", "constant"], ANY_CASE] = derived(
-        "Whether each sample or each token counts equally. constant divides the sum over tokens by "
-        "samples x rollout.max_response_tokens. Default: sample, or the preset's."
+        "How the loss is averaged. With sample, each sample counts equally; with token, each token does. constant "
+        "divides the sum over tokens by samples x rollout.max_response_tokens. Default: sample, or the preset's."
     )
     correction: Annotated[Off | Annotated[Correction, AS_MAP], MAP_OR_SCALAR, SWITCH] = derived(
-        "Importance sampling weights for the gap between engine and trainer. Default: on with train.overlap."
+        "Importance sampling, which corrects the mismatch between the engines' and the trainer's probabilities. "
+        "Default: on with train.overlap."
     )
     dynamic_sampling: Annotated[Off | Annotated[DynamicSampling, AS_MAP], MAP_OR_SCALAR, SWITCH] = derived(
-        "Draw prompts until the step is full of groups whose rewards differ. Default: on under dapo."
+        "Dynamic sampling: drop groups whose rewards are all equal, and draw more prompts until the step is full. "
+        "Default: on under dapo."
     )
     overlong: Annotated[Off | Annotated[Overlong, AS_MAP], MAP_OR_SCALAR, SWITCH] = derived(
-        "A length penalty for responses near the limit. Default: on under dapo."
+        "Overlong reward shaping: a length penalty for responses near the limit. Default: on under dapo."
     )
 
     @property

@@ -63,7 +63,9 @@ class Node(Section):
     address: Annotated[str, AfterValidator(_address)] = required(
         "The IPv4 address or host name that other nodes reach it on."
     )
-    interface: Interface | None = key(None, "The node's network interface. Default: the one that owns the address.")
+    interface: Interface | None = key(
+        None, "The node's network interface. Default: the one that has the node's address."
+    )
     devices: DeviceIds = derived("The device ids to use on it, ascending. Default: cluster.devices.")
 
 
@@ -80,9 +82,9 @@ class Platform(Section):
 
 
 class Ports(Section):
-    base: int = key(21000, "The first of a block of 1,000 that holds every port.", ge=1024, le=64536)
+    base: int = key(21000, "The first of the job's block of 1,000 ports.", ge=1024, le=64536)
     ray: Port = derived("Ray's port on the head. Default: base.")
-    dashboard: Port = derived("Ray's dashboard, on the head's loopback. Default: base + 1.")
+    dashboard: Port = derived("The port of Ray's dashboard, on the head's loopback. Default: base + 1.")
     hccl_host: PortRange = derived("HCCL's ports on the host. Default: base + 200 to base + 299.")
     hccl_npu: PortRange = derived("HCCL's ports on the devices. Default: base + 300 to base + 399.")
 
@@ -93,15 +95,19 @@ class Cluster(Section):
     )
     devices_per_node: int = derived("Devices to use on each node. Default: the hardware's.", ge=1, le=64)
     devices: DeviceIds = derived("The device ids to use on every node, ascending. Default: from 0 up.")
-    host_memory: Size | None = key(None, "A node's memory, such as 1TiB. When given, it is checked.")
+    host_memory: Size | None = key(
+        None, "A node's host memory, such as 1TiB. If it is set, lint checks that the job fits."
+    )
     cann_path: NonEmptyText = key("/usr/local/Ascend", "Where CANN is installed.")
     nodes: Annotated[tuple[Node, ...], Field(min_length=1, max_length=MAX_NODES)] | None = derived(
         "The nodes; the first is the head. Default: one node, `local`, on 127.0.0.1."
     )
     slurm: Slurm | None = key(None, "Take the nodes from Slurm, instead of `nodes`.")
-    platform: Platform | None = key(None, "Instead of `nodes`: a platform, such as ModelArts, runs start.sh on each.")
+    platform: Platform | None = key(
+        None, "Instead of `nodes`: a platform, such as ModelArts, runs start.sh on each node."
+    )
     kubernetes: Kubernetes | None = key(None, "Instead of `nodes`: run as pods, from kubernetes.yaml.")
-    ports: Ports = section(Ports, "The job's ports. Jobs whose blocks differ can share a host.")
+    ports: Ports = section(Ports, "The job's ports. Jobs can share a host if their blocks of ports do not overlap.")
     dashboard: bool = key(True, "Run Ray's dashboard. Without it a job starts a few seconds sooner.")
     join_timeout: Count = key(600, "Seconds that the nodes wait for each other, and for a lost node to rejoin.")
 
@@ -125,7 +131,7 @@ class Cluster(Section):
 
 class Container(Section):
     image: Annotated[str, matching(r"\w[\w./:@-]*", f"an image's name, such as vime:{__version__}-a2")] = derived(
-        "The image. Default: the local tag that docker/ builds; for upstream, its published one."
+        "The image. Default: the local tag that docker/build.sh makes. With `runtime: upstream`, its published image."
     )
     mounts: tuple[NonEmptyText, ...] = key(
         (), "More mounts, as PATH, HOST:INSIDE or HOST:INSIDE:ro. The job's own paths need not be listed."

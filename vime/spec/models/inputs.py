@@ -43,7 +43,9 @@ def _preset_by_name(value: Any) -> Any:
 
 class Model(Section):
     path: NonEmptyText = required("A Hugging Face folder if it starts with / or a dot, otherwise a hub id.")
-    root: NonEmptyText | None = key(None, "A site's folder of models. With it, a relative path is a folder under it.")
+    root: NonEmptyText | None = key(
+        None, "A folder of models. If it is set, a relative model path is a folder under it, and not a hub id."
+    )
     architecture: (
         Annotated[Architecture, BeforeValidator(_preset_by_name, json_schema_input_type=str | Architecture)] | None
     ) = derived("A preset, a config.json's path, or its keys. Default: the preset that `path` names.")
@@ -51,7 +53,7 @@ class Model(Section):
         "The precision of the forward pass. Default: bfloat16; float32 on cpu."
     )
     weights: NonEmptyText = derived("Starting weights, Hugging Face or Megatron torch_dist. Default: path.")
-    reference: NonEmptyText = derived("The KL term's weights. Default: the starting weights.")
+    reference: NonEmptyText = derived("The reference model for the KL term. Default: the starting weights.")
     config_overrides: Arguments = key({}, "Changes to config.json, for the trainer, the engines and the final model.")
     chat_template: NonEmptyText | None = key(None, "A Jinja file on the nodes, in place of the model's own template.")
     trust_remote_code: bool = key(False, "Run the Python code in the model's folder, as some tokenizers need.")
@@ -82,7 +84,9 @@ class Rows(Section):
 
 
 class Source(Rows):
-    weight: float | None = key(None, "Its share of the prompts, against the other weights. Default: its rows.", gt=0)
+    weight: float | None = key(
+        None, "Its share of the prompts, relative to the other sources' weights. Default: its number of rows.", gt=0
+    )
 
 
 _PathsAlone = Annotated[Paths, AS_SCALAR]
@@ -90,19 +94,24 @@ _PathsAlone = Annotated[Paths, AS_SCALAR]
 
 class Data(Section):
     path: Paths | None = key(None, _PATH)
-    root: NonEmptyText | None = key(None, "A site's folder of data. Relative paths, also of `eval`, are under it.")
+    root: NonEmptyText | None = key(
+        None, "A folder of data. If it is set, relative data paths are under it, including those of `eval`."
+    )
     sources: dict[Name, Annotated[_PathsAlone | Annotated[Source, AS_MAP], MAP_OR_SCALAR]] | None = key(
         None, "Instead of `path`: data to mix, by name. Each is a path, or a map of the keys below.", min_length=1
     )
     prompt_key: NonEmptyText = key("prompt", "The column with the prompt: text, or a list of messages.")
-    label_key: NonEmptyText = key("label", "The column with the answer; dotted for a nested one.")
-    prompt_suffix: Text = key("", "Added to the last user message, to ask for the scorer's format.")
+    label_key: NonEmptyText = key("label", "The column with the answer. Use dots for a nested column.")
+    prompt_suffix: Text = key(
+        "", "Text that is added to the last user message, usually to ask for the answer format that the reward reads."
+    )
     chat_template: Annotated[Annotated[bool, AS_SCALAR] | Annotated[Arguments, AS_MAP], MAP_OR_SCALAR] = key(
         True, "Apply the model's chat template. A map gives it arguments: {enable_thinking: false}."
     )
-    shuffle: bool = key(True, "Shuffle the rows anew in each epoch, by the job's seed.")
+    shuffle: bool = key(True, "Shuffle the rows in each epoch, with the job's seed.")
     max_prompt_tokens: Count = derived(
-        "Longer rows are dropped, with a warning. Default: 1024, or what max_context_tokens leaves."
+        "Rows with a longer prompt are dropped, with a warning. Default: 1024. If rollout.max_context_tokens is "
+        "set, what the response leaves of it."
     )
 
     @property
@@ -129,14 +138,16 @@ class EvalSet(Rows):
 
 class Eval(Section):
     data: dict[Name, Annotated[_PathsAlone | Annotated[EvalSet, AS_MAP], MAP_OR_SCALAR]] = required(
-        "The sets by name. Each is a path, or a map of the keys below.", min_length=1
+        "The evaluation sets, by name. Each is a path, or a map of the keys below.", min_length=1
     )
     every: Count = key(5, "Steps between evaluations. The last step is always evaluated.")
     at_start: bool = key(True, "Evaluate the starting weights too, as step 0.")
     samples_per_prompt: Count = key(1, "Responses to each prompt. pass@k is reported for k up to this.")
-    temperature: Annotated[float, Field(ge=0)] = derived("0 is greedy. Default: rollout.temperature.")
-    top_p: float = derived("As rollout.top_p. Default: rollout.top_p.", gt=0, le=1)
-    top_k: TopK = derived("As rollout.top_k. Default: rollout.top_k.")
+    temperature: Annotated[float, Field(ge=0)] = derived(
+        "The sampling temperature; 0 is greedy. Default: rollout.temperature."
+    )
+    top_p: float = derived("Nucleus (top-p) sampling. Default: rollout.top_p.", gt=0, le=1)
+    top_k: TopK = derived("Top-k sampling. Default: rollout.top_k.")
     max_response_tokens: Count = derived("The longest response. Default: rollout.max_response_tokens.")
 
     @property

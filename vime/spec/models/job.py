@@ -41,7 +41,7 @@ class Lint(Section):
 
 class Job(Section):
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)] = key(
-        1, "The spec's format. A default never changes within one."
+        1, "The version of the spec's format. Defaults never change within a version."
     )
     name: JobName = required("The job's name, and its folder under generated/ and output_root.")
     output_root: NonEmptyText = key(
@@ -49,14 +49,16 @@ class Job(Section):
     )
     seed: int = key(1234, "The random seed of the data order and of sampling.", ge=0, lt=1 << 32)
     runtime: Annotated[Literal["bundled", "upstream"], ANY_CASE] = key(
-        "bundled", "vime's own runtime, or train.py of the published upstream image."
+        "bundled", "bundled is vime's own runtime. upstream is train.py of the published upstream image."
     )
     upstream: Upstream = section(Upstream, "Settings for `runtime: upstream`.")
     placement: Annotated[Literal["decoupled", "colocated"], ANY_CASE] = key(
-        "decoupled", "Whether trainer and engines have their own devices, or take turns on the same."
+        "decoupled",
+        "decoupled gives the trainer and the engines their own devices. With colocated, they take turns on the same "
+        "devices.",
     )
     restarts: int = key(
-        0, "After a crash or a lost node, resume from the last checkpoint up to this often.", ge=0, le=1000
+        0, "How many times to resume from the last checkpoint after a crash or a lost node.", ge=0, le=1000
     )
     stall_timeout: Count = key(
         7200, "Seconds without progress (a load, a sample, a micro-batch, a save) before the job fails."
@@ -84,8 +86,12 @@ class Job(Section):
     python_path: tuple[NonEmptyText, ...] = key(
         (), "Folders with your own code: rewards, generate, tools, an agent and the functions of `algorithm`."
     )
-    env: dict[VariableName, VariableValue] = key({}, "Environment variables. Each is the text as typed.")
-    secrets: tuple[VariableName, ...] = key((), "Names of variables to take from the launching shell.")
+    env: dict[VariableName, VariableValue] = key(
+        {}, "Environment variables. Each value is used exactly as it is written."
+    )
+    secrets: tuple[VariableName, ...] = key(
+        (), "The names of environment variables to take from the launching shell, such as WANDB_API_KEY."
+    )
     lint: Lint = section(Lint, "Settings for `vime lint`.")
 
     @property

@@ -35,7 +35,7 @@ class Volume(Section):
         None, "An NFS export, as SERVER:/PATH."
     )
     sub_path: Annotated[str, matching(r"(?!/|(.*/)?\.\.(/|$))[^\0]+", "a relative path without ..")] | None = key(
-        None, "Mount only this folder of it."
+        None, "Mount only this folder of the volume."
     )
     read_only: bool = key(False, "Mount it read-only.")
 
@@ -43,13 +43,15 @@ class Volume(Section):
 class Kubernetes(Section):
     nodes: int = required("How many pods to run. Each takes one node's devices.", ge=1, le=MAX_NODES)
     kind: Annotated[Literal["volcano", "job", "ascendjob"], ANY_CASE] = key(
-        "volcano", "A Volcano Job, an Indexed Job, or MindCluster's AscendJob."
+        "volcano", "volcano is a Volcano Job, job is an Indexed Job, and ascendjob is MindCluster's AscendJob."
     )
     resource: Annotated[str, matching(r"[a-z0-9.-]+/\w[\w.-]*", f"a name such as {NPU_RESOURCE}")] | None = derived(
         f"The devices' resource. Default: {NPU_RESOURCE}; none on cpu."
     )
     volumes: dict[NonEmptyText, Volume] = key({}, "What to mount, by its path in the pod: claim, host_path or nfs.")
-    secret: ObjectName | None = key(None, "The Secret that has the names under `secrets`, and perhaps RAY_AUTH_TOKEN.")
+    secret: ObjectName | None = key(
+        None, "The Secret that has the variables listed under `secrets`, and optionally RAY_AUTH_TOKEN."
+    )
     namespace: Label | None = key(None, "The namespace. Default: that of kubectl's context.")
     queue: ObjectName | None = key(None, "Volcano's queue.")
     pod: Arguments = key({}, "Merged into the pod template, under `metadata` and `spec`.")

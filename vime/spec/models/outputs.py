@@ -22,12 +22,14 @@ class Checkpoint(Section):
         int | Literal["all"],
         BeforeValidator(_count_or_all),
         WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": "all"}]}),
-    ] = key(2, "How many of the newest to keep, or all.")
-    best: NonEmptyText | None = key(None, "A metric, such as eval/aime. The step with its highest value is kept too.")
+    ] = key(2, "How many of the newest checkpoints to keep, or all.")
+    best: NonEmptyText | None = key(
+        None, "A metric, such as eval/aime. The checkpoint of the step with its highest value is kept too."
+    )
 
 
 class SaveRollouts(Section):
-    every: Count = key(1, "Steps between those whose samples are saved. Every evaluation's are saved too.")
+    every: Count = key(1, "Save the samples of one step in this many. Those of every evaluation are saved too.")
 
 
 class TensorBoard(Section):
@@ -39,14 +41,14 @@ Mode = Annotated[Literal["online", "offline"], ANY_CASE]
 
 class WeightsAndBiases(Section):
     project: NonEmptyText = key("vime", "The project.")
-    entity: NonEmptyText | None = key(None, "The team. Default: the key's own.")
+    entity: NonEmptyText | None = key(None, "The team. Default: the API key's own.")
     group: NonEmptyText | None = key(None, "A group of runs.")
     mode: Mode = key("online", "Offline runs are written to <output>/wandb.")
 
 
 class SwanLab(Section):
     project: NonEmptyText = key("vime", "The project.")
-    workspace: NonEmptyText | None = key(None, "The organisation. Default: the key's own.")
+    workspace: NonEmptyText | None = key(None, "The organisation. Default: the API key's own.")
     mode: Mode = key("online", "Offline runs are written to <output>/swanlab.")
 
 

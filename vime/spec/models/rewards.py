@@ -59,7 +59,7 @@ class CustomReward(Section):
     token: VariableName | None = key(None, "With `url`: the name of a secret, which is sent as a bearer token.")
     timeout: float | None = key(None, "Seconds for one call. Default: no limit for a function, 60 for a URL.", gt=0)
     on_error: OnError | None = key(
-        None, "What a sample scores if `function` or `url` fails on it. Default: fail, which ends the job."
+        None, "The reward of a sample on which `function` or `url` fails. Default: fail, which ends the job."
     )
     sum: dict[Name, _Inner] | None = key(None, "Rewards to add up, by name. Each is also a metric.", min_length=1)
     weights: dict[Name, float] | None = key(None, "With `sum`: a factor for each name. Default: 1.")

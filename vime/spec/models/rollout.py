@@ -18,8 +18,10 @@ class Agent(Section):
     command: tuple[Text, ...] | None = key(
         None, "A program and its arguments, as a list. It gets the row on standard input.", min_length=1
     )
-    timeout: float = key(1800.0, "Seconds for an episode, without the time that it waits for the model.", gt=0)
-    on_error: OnError = key("fail", "What an episode scores if the agent fails on it. fail ends the job.")
+    timeout: float = key(
+        1800.0, "The time limit of an episode, in seconds. Waiting for the model does not count.", gt=0
+    )
+    on_error: OnError = key("fail", "The reward of an episode on which the agent fails. fail ends the job.")
     processes: int = derived(
         f"Episodes at once, each in a process on the head. Default: {AGENT_PROCESSES_PER_ENGINE} for each "
         f"data-parallel rank of each engine, and at most {MAX_DEFAULT_AGENT_PROCESSES}.",
@@ -32,32 +34,47 @@ class Rollout(Section):
     backend: Annotated[Literal["vllm", "transformers"], ANY_CASE] = derived(
         "The engine. Default: vllm; transformers on cpu."
     )
-    devices: Count = derived("Devices that generate. Default: those that training leaves; colocated, its own.")
-    devices_per_engine: Count = key(1, "All of an engine's devices. They may span nodes, with equally many on each.")
+    devices: Count = derived("Devices that generate. Default: all that do not train. If colocated, the trainer's.")
+    devices_per_engine: Count = key(
+        1,
+        "The devices of one engine, over all its data-parallel ranks. They may span nodes, with the same number on "
+        "each.",
+    )
     data_parallel: Count = key(
         1, "Data-parallel ranks within an engine, which share its experts. Each is tensor-parallel over its devices."
     )
     prompts_per_step: Count = key(32, "Prompts in a step.")
-    samples_per_prompt: Count = key(8, "Responses to each prompt, which are compared with each other.")
-    max_response_tokens: Count = key(2048, "The longest response. With tools or an agent, that of one call.")
+    samples_per_prompt: Count = key(
+        8, "Responses to each prompt (the group size). Their rewards are compared with each other."
+    )
+    max_response_tokens: Count = key(
+        2048, "The most tokens in a response. With tools or an agent, in one call of the model."
+    )
     max_context_tokens: Total = derived(
-        "The longest prompt and response together. Default: their sum, with eval's response if it is longer."
+        "The most tokens in a prompt and its response together. Default: the sum of their limits, with eval's "
+        "response limit if that is higher."
     )
     temperature: float = key(1.0, "The sampling temperature. The trainer divides its logits by it too.", ge=0)
     top_p: float = key(1.0, "The cumulative probability for nucleus (top-p) sampling.", gt=0, le=1)
-    top_k: TopK = key(0, "Sample among only this many of the likeliest tokens. 0 or -1 is all.")
-    stop: Texts = key((), "Texts that end a response, in evaluations too. The response keeps the text.")
+    top_k: TopK = key(0, "Top-k sampling: sample from this many of the most likely tokens. 0 or -1 turns it off.")
+    stop: Texts = key((), "Stop strings, for evaluations too. The response keeps the string that ended it.")
     memory_fraction: float = key(0.6, "The share of a device's memory that vLLM may use.", gt=0, le=1)
     expert_parallel: bool = key(False, "Use expert parallelism within an engine.")
-    eager: bool = key(True, "Run vLLM without graphs, whose replay has failed after weight updates.")
-    generate: GenerateHook | None = key(
-        None, "How a sample is made: multi_agent, or a function's dotted path. Default: one call."
+    eager: bool = key(
+        True,
+        "Run vLLM in eager mode, without graphs. It is the default because graph replay has failed after weight "
+        "updates.",
     )
-    generate_args: Arguments = key({}, "Settings for `generate`, which reads them from `args`.")
+    generate: GenerateHook | None = key(
+        None, "A custom generate function: multi_agent, or your function's dotted path. Default: one call of the model."
+    )
+    generate_args: Arguments = key(
+        {}, "Settings for your generate, reward or filter function, which reads them from `args`."
+    )
     tools: tuple[FunctionPath, ...] = key((), "Python functions that the model may call, by their dotted paths.")
     max_turns: int = key(8, "With `tools`: the most replies of the model in an episode.", ge=1, le=MAX_CALLS)
     agent: Agent | None = key(None, "An agent that calls the model through an OpenAI-compatible endpoint.")
-    engine_args: Arguments = key({}, "More arguments for the engine. One that vime derives is refused.")
+    engine_args: Arguments = key({}, "More arguments for the engine. An argument that vime derives is refused.")
 
     @property
     def tensor_parallel(self) -> int:

@@ -31,7 +31,7 @@ class Parallel(Section):
     pipeline: Count = key(1, "Pipeline parallelism: stages that the layers are split into.")
     context: Count = key(1, "Context parallelism: devices that share each sequence. With fsdp, this is Ulysses.")
     expert: Count = key(1, "Expert parallelism: devices that the experts are spread over.")
-    expert_tensor: Count = key(1, "Devices that share each expert's matrices.")
+    expert_tensor: Count = key(1, "Expert tensor parallelism: devices that share each expert's matrices.")
     sequence: Annotated[
         bool | None, BeforeValidator(_auto_is_unset), WithJsonSchema({"enum": [True, False, "auto"]})
     ] = derived("Sequence parallelism over the tensor ranks. Default: auto, on when tensor > 1.")
@@ -40,14 +40,16 @@ class Parallel(Section):
 
 
 class Offload(Section):
-    optimizer: bool = key(False, "Keep the optimizer's state in host memory; with fsdp, the shards too.")
+    optimizer: bool = key(
+        False, "Keep the optimizer's state in host memory. With fsdp, the sharded weights and gradients move there too."
+    )
     parameters: bool = key(False, "Keep the parameters in host memory between uses.")
     reference: bool = key(False, "Keep the reference model in host memory between uses.")
 
 
 class Lora(Section):
     rank: int = required("The adapters' rank.", ge=1, le=4096)
-    alpha: float = derived("An adapter's product is scaled by alpha over rank. Default: rank.", gt=0)
+    alpha: float = derived("An adapter's output is scaled by alpha / rank. Default: rank.", gt=0)
     targets: tuple[NonEmptyText, ...] | None = key(
         None, "Linear layers by name, such as q_proj. Default: all those of attention and dense MLPs.", min_length=1
     )
@@ -60,10 +62,10 @@ class Lora(Section):
 class Optimizer(Section):
     lr: float = key(1e-6, "AdamW's learning rate.", gt=0)
     schedule: Annotated[Literal["constant", "linear", "cosine"], ANY_CASE] = key(
-        "constant", "The learning rate after warm-up; linear and cosine fall towards 0 at the job's end."
+        "constant", "The learning rate schedule after warm-up. linear and cosine fall towards 0 at the job's end."
     )
     warmup_steps: int = key(0, "Steps over which the learning rate rises to lr.", ge=0, le=10**9)
-    weight_decay: float = key(0.1, "Applied to matrices, not to norms and biases.", ge=0)
+    weight_decay: float = key(0.1, "AdamW's weight decay. It applies to matrices, not to norms and biases.", ge=0)
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], ...] = key(
         (0.9, 0.98), "AdamW's two decay rates.", min_length=2, max_length=2
     )
@@ -85,13 +87,20 @@ Overlap = Annotated[bool | Annotated[int, Field(ge=0, le=MAX_COUNT)], WrapValida
 
 class Train(Section):
     backend: Annotated[Literal["megatron", "fsdp"], ANY_CASE] = derived("The trainer. Default: megatron; fsdp on cpu.")
-    devices: Count = derived("Devices that train. Default: half of all; colocated, all.")
+    devices: Count = derived("Devices that train. Default: half of all devices. If colocated, all.")
     steps: int | None = key(
-        None, "How long to train. A step is one rollout and its updates. 0 only evaluates.", ge=0, le=MAX_COUNT
+        None,
+        "The number of steps. A step is one rollout and its updates. With 0, the job only evaluates.",
+        ge=0,
+        le=MAX_COUNT,
     )
-    epochs: Count | None = key(None, "How long to train, in passes over the data, instead of steps.")
-    samples_per_update: Total = derived("Samples in an optimizer update. Default: all of a step's.")
-    max_tokens_per_device: Count = key(8192, "A micro-batch's packing budget. It does not change the result.")
+    epochs: Count | None = key(None, "Instead of `steps`: the number of passes over the data.")
+    samples_per_update: Total = derived(
+        "Samples in an optimizer update (the mini-batch size). Default: all of a step's."
+    )
+    max_tokens_per_device: Count = key(
+        8192, "The most tokens that are packed into a micro-batch, for each device. It does not change the result."
+    )
     recompute: Annotated[Literal["full", "selective", "none"], ANY_CASE] = derived(
         "Activation recomputation (checkpointing). Default: full; none on cpu."
     )

@@ -1,6 +1,7 @@
 """Generates docs/spec.md and docs/rules.md. Run it as `python -m vime.spec.reference.pages docs`."""
 
 import json
+import re
 import shlex
 import sys
 import textwrap
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from vime.spec.families.presets import PRESETS
 from vime.spec.loading.tree import KeyPath, dotted
-from vime.spec.loading.validation import fields_at
+from vime.spec.loading.validation import choices_at, fields_at
 from vime.spec.models.architecture import Architecture
 from vime.spec.models.values import format_size
 from vime.spec.planning.memory import count_parameters
@@ -20,17 +21,18 @@ _SPEC_INTRODUCTION = """\
 A spec is one YAML map. `vime init` prints one to start from, and `vime show` prints any spec with its
 defaults filled in and the origin of each value.
 
-- Unknown and duplicate keys are errors. `1e-6` and `8_192` are numbers. `$` is a character like any other.
+- Unknown and duplicate keys are errors. `1e-6` and `8_192` are numbers. Variables such as `$HOME` are not expanded.
 - `extends` takes a path or a list, relative to the file that names it. Later files win, and the spec itself
   wins over all. Maps merge, lists and `reward` replace, and null restores the default.
 - `--set KEY=VALUE` is one more layer on top. The key is dotted, with list items counted from 0, and the
   value is YAML.
 - Only `extends` and an `architecture` file are read by lint and compile. Every other path belongs to the
   nodes. With a container, a scheduler or several nodes it must be absolute, or under `model.root` or `data.root`.
+- A default that depends on other keys is given in the Meaning column.
 - A size is a number and a unit. `500g`, `500GB` and `500GiB` are the same.
 - A default never changes within `version: 1`, apart from the image's tag."""
 _RULES_INTRODUCTION = """\
-An **error** is a job that cannot work. A **warning** is one that probably should not, and `lint.ignore` can
+An **error** is a job that cannot work. A **warning** is a job that probably should not run, and `lint.ignore` can
 silence it. `vime explain RULE` prints a rule's section. The examples are flags for `vime lint`, on top of
 the spec that `vime init` prints."""
 # Their keys are listed once: under an item, and under `reward`.
@@ -82,6 +84,9 @@ def _rows(path: KeyPath) -> Iterator[str]:
         text = format_size(field.default) if path[-1] == "shm_size" else json.dumps(field.default)
         default = f"`{text}`"
     description = field.description.replace("<", "\\<")
+    if not all(re.search(rf"\b{choice}\b", description) for choice in choices_at(path)):
+        values = [f"`{choice}`" for choice in choices_at(path)] + ["or a map"] * bool(fields_at(path))
+        description += f" Values: {', '.join(values)}."
     yield f"| `{dotted(path)}` | {default} | {description} |"
     inner = (*path, _ITEMS[path]) if path in _ITEMS else path
     for name in () if path in _NOT_REPEATED else fields_at(inner):

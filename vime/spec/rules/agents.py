@@ -10,8 +10,8 @@ from vime.spec.rules.base import Problems, error, rule, warning
 def episode_conflict(job: Job) -> Problems:
     """The spec gives two ways to make an episode, or an agent that cannot be started.
 
-    An episode comes from one of `generate`, `tools` and `agent`. An agent is either a function or a command, and
-    brings its own tools and its own loop.
+    Set only one of `rollout.generate`, `rollout.tools` and `rollout.agent`. An agent is either a function or a
+    command, and brings its own tools and its own loop.
 
     Fails: rollout.agent={function: my.run}; rollout.tools=[my.search]
     Passes: rollout.agent={function: my.run}; rollout.max_response_tokens=512
@@ -33,9 +33,11 @@ def episode_conflict(job: Job) -> Problems:
 
 @rule("error", after=[episode_conflict])
 def conversation_setting(job: Job) -> Problems:
-    """A setting does not apply to this job's tools or agent, or needs them.
+    """A setting does not apply to tools or an agent, or it needs them and the job has none.
 
-    Both write every turn through the chat template. A command gets only the row, and builds its own prompt.
+    Tools and agents format every turn with the chat template, so it cannot be turned off. A command agent gets only
+    the row and builds its own prompt, so `prompt_suffix` does not reach it. `max_turns` needs tools, and the reward
+    `agent` needs an agent.
 
     Fails: rollout.max_turns=4
     Passes: rollout.max_turns=4; rollout.tools=[my.search]; rollout.max_response_tokens=512
@@ -82,9 +84,9 @@ def short_context(job: Job) -> Problems:
 
 @rule("warning")
 def late_timeout(job: Job) -> Problems:
-    """An agent that hangs would fail the job instead of scoring `on_error`.
+    """An agent that hangs would fail the job, instead of getting the reward in `on_error`.
 
-    The job counts as stalled before the agent's `timeout` ends the episode.
+    `stall_timeout` would end the job before the agent's `timeout` ends the episode.
 
     Fails: rollout.agent={function: my.run, on_error: 0, timeout: 7200}; rollout.max_response_tokens=512
     Passes: rollout.agent={function: my.run, on_error: 0, timeout: 600}; rollout.max_response_tokens=512

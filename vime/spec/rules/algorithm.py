@@ -24,9 +24,9 @@ _UPSTREAM_OLD_POLICY_FLAGS = {"--use-rollout-logprobs", "--keep-old-actor"}
 def unused_algorithm_setting(job: Job) -> Problems:
     """The chosen algorithm would ignore a setting.
 
-    The losses `ppo`, `gspo` and `cispo` read the clip range. Only `ppo` and `gspo` read `dual_clip`, and only
-    `sapo` reads `sapo`. Your own loss function gets none of them. `overlong` needs a penalty or a mask. Keys
-    that change nothing from the preset are not reported; under `grpo`, `clip_low` alone also moves `clip_high`.
+    The losses `ppo`, `gspo` and `cispo` read the clip range. Only `ppo` and `gspo` read `dual_clip`, and only `sapo`
+    reads `sapo`. Your own loss function gets none of them. `overlong` needs a penalty or a mask. A key that has the
+    preset's own value is not reported. Under `grpo`, setting only `clip_low` also sets `clip_high`.
 
     Fails: algorithm={name: sapo, clip_high: 0.3}; train.samples_per_update=64
     Passes: algorithm={name: sapo}; train.samples_per_update=64
@@ -87,10 +87,10 @@ def _more_updates(job: Job) -> str:
 def clip_range(job: Job) -> Problems:
     """The clip range does not suit the loss.
 
-    GSPO's ratio is a geometric mean over a response, and stays much closer to 1 than a token's ratio. A range
-    such as 0.2 almost never clips it. GSPO's own range, 0.0003 and 0.0004, clips many of the tokens under `ppo`
-    or `cispo`, and CISPO's range almost none under `ppo`. `algorithm.name` sets the loss and its range together,
-    and `policy_loss` only the loss.
+    GSPO's ratio is a geometric mean over a response, and stays much closer to 1 than a token's ratio. A range such as
+    0.2 almost never clips it. GSPO's own range, 0.0003 and 0.0004, would clip many tokens under `ppo` or `cispo`.
+    CISPO's range would clip almost none under `ppo`. `algorithm.name` sets the loss and its range together, while
+    `policy_loss` sets only the loss.
 
     Fails: algorithm.policy_loss=gspo; train.samples_per_update=64
     Passes: algorithm.name=gspo; train.samples_per_update=64
@@ -117,9 +117,9 @@ def clip_range(job: Job) -> Problems:
 def tight_dual_clip(job: Job) -> Problems:
     """`dual_clip` is not above the clip range.
 
-    Dual clipping is meant for the few tokens with a negative advantage whose ratio has grown very large. It takes
-    their gradient away. Inside the clip range, it does that to ordinary tokens too. The value is the ratio itself,
-    not its distance from 1.
+    Dual clipping is meant for the few tokens with a negative advantage whose ratio has grown very large. It sets
+    their gradient to 0. With a value inside the clip range, ordinary tokens lose their gradient too. The value is the
+    ratio itself, not its distance from 1.
 
     Fails: algorithm.dual_clip=1.2; train.samples_per_update=64
     Passes: algorithm.dual_clip=3; train.samples_per_update=64
@@ -147,11 +147,11 @@ def uncorrected_overlap(job: Job) -> Problems:
 
 @rule("error", "warning")
 def correction_limits(job: Job) -> Problems:
-    """The correction's limits leave nothing, or too little.
+    """The limits of `algorithm.correction` are too close to 1.
 
-    Rounding alone puts the weights on both sides of 1. With both limits at 1, `truncate` makes every weight 1,
-    and `mask` makes nearly every weight 0. A mask with one limit at 1 drops about half of them. At the `sequence`
-    level a weight is a product over the whole response, so a narrow mask drops most long responses.
+    Rounding errors alone put the importance weights on both sides of 1. With both limits at 1, `truncate` makes every
+    weight 1, and `mask` makes nearly every weight 0. A mask with one limit at 1 drops about half of them. At the
+    `sequence` level a weight is a product over the whole response, so a narrow mask drops most long responses.
 
     Fails: algorithm.correction={mode: mask, low: 1, high: 1}
     Passes: algorithm.correction={mode: mask, low: 0.5, high: 5}
@@ -174,9 +174,9 @@ def correction_limits(job: Job) -> Problems:
 def unfillable_step(job: Job) -> Problems:
     """Dynamic sampling cannot fill a step.
 
-    It keeps the groups whose rewards differ, and the job ends when a step has drawn `max_rounds` times its prompts
-    and is not full. No group passes with one sample a prompt, or with greedy sampling. With `max_rounds: 1`, there
-    is no prompt to replace a dropped group.
+    It keeps only the groups whose rewards differ. The job ends if a step is still not full after it has drawn
+    `max_rounds` x `prompts_per_step` prompts. No group passes with one sample a prompt, or with greedy sampling. With
+    `max_rounds: 1`, there is no prompt to replace a dropped group.
 
     Fails: algorithm={name: dapo, dynamic_sampling: {max_rounds: 1}}
     Passes: algorithm={name: dapo, dynamic_sampling: {max_rounds: 10}}
@@ -195,8 +195,8 @@ def unfillable_step(job: Job) -> Problems:
 def length_buffer(job: Job) -> Problems:
     """The length penalty's buffer is as long as the response, or longer.
 
-    The buffer is the last part of `rollout.max_response_tokens`, not an addition to it. One of the same length
-    penalises every response from its first token, which is a warning. A longer one does not fit.
+    The buffer is the last part of `rollout.max_response_tokens`, not an addition to it. A buffer of the same length
+    penalises every response from its first token, which is a warning. A longer buffer is an error.
 
     Fails: algorithm.overlong.buffer_tokens=4096
     Passes: algorithm.overlong.buffer_tokens=512

@@ -18,7 +18,7 @@ _PROMPT = "data.max_prompt_tokens"
 def job_length(job: Job) -> Problems:
     """The job has both `train.steps` and `train.epochs`, or neither.
 
-    One of them says when the job ends.
+    Exactly one of them must say when the job ends.
 
     Fails: train.steps=200; train.epochs=2
     Passes: train.steps=null; train.epochs=2
@@ -126,8 +126,8 @@ def endless_warmup(job: Job) -> Problems:
 def context_overflow(job: Job) -> Problems:
     """A prompt and its response do not fit in the context.
 
-    The engine would refuse long prompts or cut their responses short, many steps in. Left out,
-    `max_context_tokens` is large enough.
+    The engine would refuse long prompts or truncate their responses, perhaps after many steps. The default of
+    `max_context_tokens` is always large enough.
 
     Fails: rollout={max_response_tokens: 2048, max_context_tokens: 2048}
     Passes: rollout={max_response_tokens: 2048, max_context_tokens: 3072}
@@ -180,16 +180,16 @@ def _longer_model(job: Job, context: int) -> str:
         return "or give rope_scaling a larger factor, in model.config_overrides"
     return (
         f"or set model.config_overrides: {{max_position_embeddings: {context}}}. "
-        "docs/models.md shows YaRN, which suits a model better that was not trained on this length"
+        "docs/models.md shows YaRN, which is better if the model was not trained on this length"
     )
 
 
 @rule("warning", after=[beyond_positions], is_about_training=True)
 def token_budget(job: Job) -> Problems:
-    """The longest sample is larger than a micro-batch's budget.
+    """The longest sample does not fit in a micro-batch.
 
-    It runs alone and over the budget, so the memory that the budget was chosen for can run out many
-    steps in. Context parallelism multiplies the budget.
+    Such a sample runs alone, with more tokens than `train.max_tokens_per_device`. The device may then run out of
+    memory, perhaps after many steps. Context parallelism multiplies the limit.
 
     Fails: rollout={max_response_tokens: 8192, memory_fraction: 0.9}; train.max_tokens_per_device=4096
     Passes: rollout={max_response_tokens: 8192, memory_fraction: 0.9}; train.max_tokens_per_device=9216

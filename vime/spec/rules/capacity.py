@@ -25,8 +25,8 @@ _SUGGEST = "`vime plan --suggest` looks for a layout that fits; if it finds none
 def trainer_memory(job: Job) -> Problems:
     """The trainer does not fit on its devices.
 
-    It is an error when weights, gradients and optimizer state alone are too large. It is a warning when
-    the estimated activations make it too large; that failure comes with the first long batch.
+    It is an error when weights, gradients and optimizer state alone are too large. It is a warning when the estimated
+    activations make it too large; the job would then fail at the first long batch.
 
     Fails: model.path=Qwen/Qwen3-32B
     Passes: model.path=Qwen/Qwen3-32B; train.offload.optimizer=true; rollout.memory_fraction=0.85
@@ -52,7 +52,7 @@ def trainer_memory(job: Job) -> Problems:
 
 @rule("error", "warning", after=[engine_placement, engine_heads, beyond_positions])
 def engine_memory(job: Job) -> Problems:
-    """An engine has no room for its weights and the cache of one full context.
+    """An engine has no room for its weights and the KV cache of one full context.
 
     vLLM keeps within `memory_fraction` of each device, and exits if one sequence would not fit.
 
@@ -131,8 +131,8 @@ def _with_wider_engines(job: Job) -> Iterator[Job]:
 def sync_memory(job: Job) -> Problems:
     """A device runs out of memory during weight sync.
 
-    Colocated roles take turns, but both hold their weights then. A decoupled engine needs the update's
-    buffers outside its `memory_fraction`, and each trainer rank needs them beside its state.
+    Colocated, the trainer and the engine both hold their weights during the sync. Decoupled, an engine needs the
+    sync's buffers outside its `memory_fraction`, and each trainer rank needs them in addition to its state.
 
     Fails: model.path=Qwen/Qwen3-30B-A3B; placement=colocated; train.offload.optimizer=true;
         train.parallel.expert=8; rollout={devices_per_engine: 1, memory_fraction: 1}
@@ -165,8 +165,8 @@ def _room_for_sync(job: Job, shape: Architecture, capacity: int) -> str:
 def host_memory(job: Job) -> Problems:
     """The job needs more host memory than `cluster.host_memory`.
 
-    Ray kills a trainer when its node runs out. An offloaded optimizer lives there, and so does a
-    colocated trainer while the engines work.
+    Ray kills a trainer when its node runs out of memory. Host memory holds an offloaded optimizer, and a colocated
+    trainer while the engines generate.
 
     Fails: model.path=Qwen/Qwen3-8B; train.offload.optimizer=true; cluster.host_memory=128GiB
     Passes: model.path=Qwen/Qwen3-8B; train.offload.optimizer=true; cluster.host_memory=256GiB
@@ -179,10 +179,10 @@ def host_memory(job: Job) -> Problems:
 
 @rule("warning", after=[engine_memory, engine_batch, sync_memory], is_about_training=True)
 def small_cache(job: Job) -> Problems:
-    """An engine's cache cannot hold a step's samples, while its devices have memory to spare.
+    """An engine's KV cache cannot hold a step's samples, although its devices have free memory.
 
-    vLLM then preempts samples and computes them again later. The count is for responses of the greatest length,
-    so ignore this rule if most of yours are much shorter.
+    vLLM then preempts samples and computes them again later. The estimate assumes that every response reaches the
+    length limit, so ignore this rule if most of yours are much shorter.
 
     Fails: rollout.max_response_tokens=4096
     Passes: rollout={max_response_tokens: 4096, memory_fraction: 0.7}
@@ -200,9 +200,9 @@ def small_cache(job: Job) -> Problems:
 
 @rule("warning")
 def graph_memory(job: Job) -> Problems:
-    """An engine's cache leaves no room for its graphs.
+    """`rollout.memory_fraction` leaves no room for an engine's graphs.
 
-    Captured graphs live outside `memory_fraction`, and above 0.8 an NPU runs out of memory at startup.
+    Captured graphs use memory outside `memory_fraction`, and above 0.8 an NPU runs out of memory at startup.
 
     Fails: rollout={eager: false, memory_fraction: 0.92}
     Passes: rollout={eager: false, memory_fraction: 0.8}

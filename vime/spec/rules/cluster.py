@@ -42,8 +42,8 @@ def nodes_and_slurm(job: Job) -> Problems:
 def device_ids(job: Job) -> Problems:
     """A node's devices are out of order, repeated, or not on this hardware.
 
-    CANN sees no device at all when the visible ids do not ascend, and silently drops ids that do
-    not exist.
+    CANN sees no device at all when the visible ids are not in ascending order, and silently drops ids that do not
+    exist.
 
     Fails: cluster.devices=[0, 2, 4, 6, 1, 3, 5, 7]
     Passes: cluster.devices=[0, 1, 2, 3, 4, 5, 6, 7]
@@ -57,15 +57,15 @@ def device_ids(job: Job) -> Problems:
             yield error(keys, message, f"use at most {most} devices, with ids from 0 to {most - 1}; add nodes for more")
     if len(cluster.devices) != cluster.devices_per_node:
         message = f"devices_per_node is {cluster.devices_per_node}, but `devices` lists {len(cluster.devices)}"
-        yield error("cluster.devices_per_node", message, "remove devices_per_node; the list says it")
+        yield error("cluster.devices_per_node", message, "remove devices_per_node; the list gives the number")
 
 
 @rule("warning", after=[device_ids])
 def device_offset(job: Job) -> Problems:
     """A node's device ids do not start at 0.
 
-    CANN counts the devices that it can see, so in a container that is given only some, these ids name
-    other devices or none. Where the whole node is visible, ignore the rule.
+    CANN numbers only the devices that it can see, from 0. In a container that is given only some devices, these ids
+    mean other devices, or none. If the whole node is visible, ignore this rule.
 
     Fails: cluster.devices=[8, 9, 10, 11, 12, 13, 14, 15]
     Passes: cluster.devices=[0, 1, 2, 3, 4, 5, 6, 7]
@@ -84,8 +84,8 @@ def _is_loopback(address: str) -> bool:
 def node_identity(job: Job) -> Problems:
     """Two nodes share a name or an address, or an address cannot be reached by the others.
 
-    The ranks would wait for each other until Gloo or HCCL times out. Stand-in nodes on `cpu` may use
-    loopback addresses, if all of them do.
+    The ranks would wait for each other until Gloo or HCCL times out. Nodes on `cpu` may use loopback addresses, if
+    all of them do.
 
     Fails: cluster.nodes=[{name: a, address: 192.0.2.1}, {name: b, address: 192.0.2.1}]
     Passes: cluster.nodes=[{name: a, address: 192.0.2.1}, {name: b, address: 192.0.2.2}]
@@ -115,8 +115,9 @@ def node_identity(job: Job) -> Problems:
 def port_clash(job: Job) -> Problems:
     """Two of the job's ports are the same.
 
-    The second to bind fails, usually as a Ray or HCCL timeout. A pinned port must stay clear of the other
-    pinned ones, and of those that vime takes from the block; `vime plan` lists them.
+    The second process that binds the port fails, which usually shows as a Ray or HCCL timeout. A port that you set
+    must differ from the others that you set, and from those that vime takes from the job's block. `vime plan` lists
+    them.
 
     Fails: cluster.ports={ray: 25010, hccl_host: 25000-25050}
     Passes: cluster.ports={ray: 24999, hccl_host: 25000-25050}
@@ -135,8 +136,8 @@ def port_clash(job: Job) -> Problems:
 def port_supply(job: Job) -> Problems:
     """Ports are in the ephemeral range, or are too few.
 
-    Linux gives 32768-60999 to any outgoing connection, so a port there is busy now and then. HCCL needs a
-    port for each process on a device, and on the host one for each device.
+    Linux uses the ports 32768-60999 for outgoing connections, so a port in that range is sometimes busy. HCCL needs a
+    port on a device for each process there, and a port on the host for each device.
 
     Fails: cluster.ports.base=40000
     Passes: cluster.ports.base=22000
@@ -174,6 +175,6 @@ def slurm_option(job: Job) -> Problems:
         if name.lstrip("-").replace("_", "-") in _DERIVED_SLURM_OPTIONS:
             yield error(key, f"vime derives the sbatch option {name}", "remove it; see slurm.nodes and gres")
         elif not re.fullmatch(r"[a-z][a-z0-9_-]+", name):
-            yield error(key, f"{name!r} is no long option of sbatch", "write its long name, such as `partition`")
+            yield error(key, f"{name!r} is not a long option of sbatch", "write its long name, such as `partition`")
         elif isinstance(value, dict | list) or not str(value).isprintable():
             yield error(key, f"the sbatch option {name} must be one line of text", "join items with commas")

@@ -12,10 +12,10 @@ from vime.spec.rules.base import Problems, error, rule, warning
 def exposed_secret(job: Job) -> Problems:
     """A credential is written in the spec.
 
-    It would be committed, and copied into the generated folder. Names under `secrets` are read from the
-    launching shell instead. Every value is checked, by its name (`api_key`, `HF_TOKEN`, `--password`) and by its
-    shape (a login or key in a URL, a bearer header, `sk-...`). Dummies such as `EMPTY` and names of variables
-    pass. A plain word in a variable such as MY_TOKEN is only a warning. Lint never prints the value.
+    It would be committed, and copied into the generated folder. Names under `secrets` are read from the launching
+    shell instead. Every value is checked, by its name (`api_key`, `HF_TOKEN`, `--password`) and by its shape (a login
+    or key in a URL, a bearer header, `sk-...`). Dummy values such as `EMPTY` and names of variables pass. A plain
+    word in a variable such as MY_TOKEN is only a warning. Lint never prints the value.
 
     Fails: env.WANDB_API_KEY=not-a-real-key
     Passes: secrets=[WANDB_API_KEY]
@@ -48,8 +48,8 @@ def _is_default(path: KeyPath, found: dict[KeyPath, str]) -> bool:
 def reward_token(job: Job) -> Problems:
     """A reward's `token` cannot be sent.
 
-    It goes to the reward's `url` as a bearer token. The spec gives only a variable's name, which `secrets` must
-    list: that brings its value from the launching shell to the driver.
+    It goes to the reward's `url` as a bearer token. The spec gives only a variable's name. List that name under
+    `secrets`, so that its value is passed from the launching shell to the driver.
 
     Fails: reward={url: "http://scorer.example/", token: SCORER_TOKEN}
     Passes: reward={url: "http://scorer.example/", token: SCORER_TOKEN}; secrets=[SCORER_TOKEN]

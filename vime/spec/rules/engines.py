@@ -44,10 +44,10 @@ def _widths(job: Job) -> dict[str, Iterable[int]]:
 
 @rule("error", after=[backend_setting])
 def engine_data_parallel(job: Job) -> Problems:
-    """`rollout.data_parallel` does not divide an engine's devices, or has nothing to share.
+    """`rollout.data_parallel` does not divide an engine's devices, or the model has no experts.
 
-    An engine's data-parallel ranks each hold all but the experts, which they share. Without experts, they
-    would only be separate engines. Upstream's train.py is not given this key.
+    An engine's data-parallel ranks divide the experts among them, and each holds a copy of the other weights. Without
+    experts, they would be the same as separate engines. Upstream's train.py is not given this key.
 
     Fails: rollout={devices_per_engine: 4, data_parallel: 2}
     Passes: rollout={devices_per_engine: 2, data_parallel: 1}
@@ -71,8 +71,9 @@ def engine_data_parallel(job: Job) -> Problems:
 def engine_placement(job: Job) -> Problems:
     """The rollout's devices do not make whole engines, or an engine is split badly over nodes.
 
-    Devices are handed out in the order of the nodes, to the trainer first unless the roles are colocated.
-    An engine that spans nodes needs equally many devices on each. It is a warning if it would fit in one.
+    Devices are assigned in the order of the nodes. Unless the job is colocated, the trainer gets the first ones. An
+    engine that spans nodes needs the same number of devices on each. It is a warning if such an engine would fit in
+    one node.
 
     Fails: rollout={devices: 2, devices_per_engine: 4}
     Passes: rollout={devices: 4, devices_per_engine: 2}
@@ -250,7 +251,7 @@ def _value_fault(job: Job, name: str, value: object) -> tuple[str, str] | None:
 
 @rule("error", after=[engine_heads])
 def engine_context_split(job: Job) -> Problems:
-    """An engine cannot split its cache as `decode_context_parallel_size` asks.
+    """An engine cannot split its KV cache as `decode_context_parallel_size` asks.
 
     vLLM splits it only among the devices that would otherwise repeat a key-value head.
 
@@ -275,8 +276,8 @@ def engine_context_split(job: Job) -> Problems:
 def dispatch_buffer(job: Job) -> Problems:
     """HCCL's buffer is too small for the tokens that an engine's devices send to each other's experts.
 
-    vLLM-Ascend's fused dispatch then fails, at startup or in the first full batch. A larger `HCCL_BUFFSIZE`
-    takes memory in each of the trainer's process groups too, so prefer fewer sequences.
+    vLLM-Ascend's fused dispatch then fails, at startup or in the first full batch. A larger `HCCL_BUFFSIZE` takes
+    memory in each of the trainer's process groups too, so it is better to lower `max_num_seqs`.
 
     Fails: model.path=Qwen/Qwen3-30B-A3B; cluster.hardware=a3; train.devices=8; train.offload.optimizer=true;
         train.parallel.expert=8; rollout={devices: 8, devices_per_engine: 8, data_parallel: 8, expert_parallel: true}

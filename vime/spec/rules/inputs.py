@@ -69,7 +69,8 @@ def reward_setting(job: Job) -> Problems:
     """A key of a reward does not go with the others.
 
     `processes` belongs to a function; `timeout` and `on_error` to a function or a URL; `weights` to a sum; and
-    `cases` to `by`. Only a process can be killed, so a function with a timeout cannot run in the driver.
+    `cases` to `by`. A timeout works by killing a worker process, so a function with a timeout cannot run in the
+    driver.
 
     Fails: reward={sum: {accuracy: math, format: {function: hooks.format}}, weights: {fromat: 0.1}}
     Passes: reward={sum: {accuracy: math, format: {function: hooks.format}}, weights: {format: 0.1}}
@@ -117,8 +118,8 @@ def reward_needs_thinking(job: Job) -> Problems:
 def short_thinking(job: Job) -> Problems:
     """A thinking model has too few tokens to reach its answer.
 
-    A response that is cut off scores 0, so most groups have no advantage and the rest reward short answers.
-    Lint knows such a model by its name, and doctor by a prompt that ends in `<think>`.
+    A response that is cut off scores 0, so most groups have an advantage of 0, and the rest favour short answers.
+    Lint recognises such a model by its name, and doctor by a prompt that ends in `<think>`.
 
     Fails: data.chat_template=true; rollout.max_response_tokens=256
     Passes: data.chat_template={enable_thinking: false}; rollout.max_response_tokens=256
@@ -213,8 +214,8 @@ def path_syntax(job: Job) -> Problems:
 def image_tag(job: Job) -> Problems:
     """The image is not pinned, or is built for another generation of NPU.
 
-    With a moving tag, nodes that pulled on different days run different code. An image's kernels serve
-    A2 or A3, not both.
+    With a tag such as `latest`, nodes that pulled on different days run different code. An image's kernels work on A2
+    or on A3, not on both.
 
     Fails: container.image=vime:latest
     Passes: container.image=vime:0.2.0-a2
@@ -225,7 +226,9 @@ def image_tag(job: Job) -> Problems:
     words = set(re.split(r"[-_.]", image.partition("@")[0].rpartition("/")[2].partition(":")[2].lower()))
     generations = words & {"a2", "a3", "cpu"}
     if "@" not in image and words & {"", "latest", "main", "nightly"}:
-        yield warning("container.image", f"the tag of {image} moves", "pin a version, or an @sha256 digest")
+        yield warning(
+            "container.image", f"the tag of {image} is not a fixed version", "pin a version, or an @sha256 digest"
+        )
     elif generations and ours not in generations and job.hardware.is_ascend:
         message = f"{image} looks built for {min(generations)}, but the hardware is {job.cluster.hardware}"
         yield warning("container.image", message, f"use an image for {ours}")
@@ -235,7 +238,8 @@ def image_tag(job: Job) -> Problems:
 def no_checkpoint(job: Job) -> Problems:
     """A job that may be interrupted saves no checkpoints.
 
-    A crash or a restart begins again at the first step. Short jobs on `cpu` are left alone.
+    After a crash or a restart, it would begin again at the first step. A job on `cpu` is reported only if it sets
+    `restarts`.
 
     Fails: checkpoint=false
     Passes: checkpoint={every: 50}
@@ -248,8 +252,8 @@ def no_checkpoint(job: Job) -> Problems:
 def best_metric(job: Job) -> Problems:
     """`checkpoint.best` does not name a score that this job reports.
 
-    It takes a reward or an evaluation's score, since the highest value wins. The names of a reward function's
-    own parts are not known before it runs.
+    It takes a reward or an evaluation's score, since the highest value wins. Lint cannot check the names of a reward
+    function's own parts, which are not known before it runs.
 
     Fails: checkpoint.best=eval/aime
     Passes: checkpoint.best=eval/aime; eval.data.aime=/data/aime.jsonl

@@ -8,7 +8,7 @@ from vime.spec.rules.base import Problems, error, rule, warning
 
 @rule("error", runtime="bundled", is_about_training=True)
 def lora_target(job: Job) -> Problems:
-    """A name in `train.lora.targets` is no linear layer of the model's attention or dense MLPs.
+    """A name in `train.lora.targets` is not a linear layer of the model's attention or dense MLPs.
 
     The names are those of the model's checkpoint. Embeddings, routers and routed experts get no adapter.
 
@@ -22,7 +22,7 @@ def lora_target(job: Job) -> Problems:
 
 @rule("warning", runtime="bundled", is_about_training=True)
 def lora_learning_rate(job: Job) -> Problems:
-    """LoRA has the learning rate of full training.
+    """LoRA is trained with a learning rate that suits full fine-tuning.
 
     An adapter starts at zero and is a product of two small matrices, so it needs about ten times that rate.
 

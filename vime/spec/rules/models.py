@@ -43,7 +43,8 @@ def unsupported_model(job: Job) -> Problems:
     """The trainer or the engine cannot compute this model.
 
     docs/models.md lists the families that each trainer takes, and their limits, such as no quantization and no
-    sliding window. If the spec does not give the architecture, doctor says the same from the model's config.json.
+    sliding window. If the spec does not give the architecture, doctor makes the same check with the model's
+    config.json.
 
     Fails: model.path=Qwen/Qwen3.5-2B; rollout.devices_per_engine=1; train.parallel.tensor=1
     Passes: model.path=Qwen/Qwen3.5-2B; rollout.devices_per_engine=1; train.backend=fsdp; train.parallel.tensor=1
@@ -54,11 +55,11 @@ def unsupported_model(job: Job) -> Problems:
 
 @rule("error", "warning", runtime="bundled")
 def one_sided_model(job: Job) -> Problems:
-    """`backend_args` or `engine_args` changes the model in the trainer alone, or in the engines alone.
+    """`backend_args` or `engine_args` changes the model only in the trainer, or only in the engines.
 
     The trainer would learn from samples of another model, and the final model would lack the change.
-    `model.config_overrides` reaches all three. A longer `max_position_embeddings` changes no number, so that
-    is a warning.
+    `model.config_overrides` applies to the trainer, the engines and the final model. A larger
+    `max_position_embeddings` changes no result, so it is only a warning.
 
     Fails: rollout.engine_args.hf_overrides={rms_norm_eps: 0.01}
     Passes: model.config_overrides={rms_norm_eps: 0.01}
@@ -97,9 +98,10 @@ def _engine_changes(job: Job) -> Iterator[_Change]:
 
 @rule("warning", runtime="bundled")
 def tool_format(job: Job) -> Problems:
-    """The job has tools, and vime cannot read the tool calls that its model family is published with.
+    """The job has tools, and vime cannot parse the tool calls of this model family.
 
-    Your model may have another chat template, so this is a warning. Doctor reads the real one, and refuses it.
+    Your model may have another chat template, so this is a warning. Doctor reads the real template, and refuses one
+    whose tool calls vime cannot parse.
 
     Fails: model.architecture=moonlight-16b-a3b; rollout.tools=[mine.add]; rollout.max_context_tokens=8192;
         train.offload.optimizer=true; train.parallel.expert=4; rollout.memory_fraction=0.9

@@ -14,7 +14,7 @@ def _devices_used(job: Job) -> int:
 def too_few_devices(job: Job) -> Problems:
     """The job needs more devices than the cluster has.
 
-    Ray would wait for them forever. Decoupled, the trainer and the engines each have their own.
+    Ray would wait for them forever. Decoupled, the trainer and the engines each need their own devices.
 
     Fails: train.devices=8; rollout.devices=4
     Passes: train.devices=8; placement=colocated
@@ -58,7 +58,7 @@ def colocated_devices(job: Job) -> Problems:
 def colocated_overlap(job: Job) -> Problems:
     """`train.overlap` is on in a colocated job.
 
-    Colocated engines sleep while the trainer runs, so generation cannot run ahead by any number of steps.
+    Colocated engines sleep while the trainer runs, so generation cannot run ahead of training.
 
     Fails: placement=colocated; train.overlap=true
     Passes: placement=decoupled; train.overlap=true
@@ -82,5 +82,5 @@ def idle_devices(job: Job) -> Problems:
     divides = not (trainer_size(job) % devices_per_replica(job) or job.rollout.devices % job.rollout.devices_per_engine)
     if used < total and divides:
         keys = ["train.devices"] if job.is_colocated else ["rollout.devices", "train.devices"]
-        hint = "give them work (`vime plan --suggest`), or name those to use in cluster.devices"
+        hint = "use them (see `vime plan --suggest`), or list only those to use in cluster.devices"
         yield warning(keys, f"{total - used} of the cluster's {total} devices are idle", hint)

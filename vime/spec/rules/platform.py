@@ -25,8 +25,9 @@ _ONE_SOURCE = "give one of claim, host_path and nfs; null drops one that a base 
 def platform_setting(job: Job) -> Problems:
     """A setting cannot be honoured where a platform or Kubernetes starts the containers.
 
-    They choose the devices. A platform also takes the image in its own settings. Kubernetes takes an image, a
-    numeric user, `shm_size` and `privileged` from `container`, and the rest from `cluster.kubernetes`.
+    The platform or Kubernetes chooses the devices. On a platform, the image is set in the platform's own settings.
+    Kubernetes takes an image, a numeric user, `shm_size` and `privileged` from `container`, and the rest from
+    `cluster.kubernetes`.
 
     Fails: cluster.platform.nodes=1; container.image=vime:0.2.0-a2
     Passes: cluster.platform.nodes=1
@@ -67,7 +68,11 @@ def _pod_settings(job: Job, settings: Kubernetes, container: Container) -> Probl
     given = [each.get("name") for each in _in_own_container(settings, "env")]
     has_source = settings.secret or any(_in_own_container(settings, "envFrom"))
     if (unset := [name for name in job.secrets if name not in given]) and not has_source:
-        yield error("secrets", f"no shell gives a pod {unset[0]}", "name its Secret in cluster.kubernetes.secret")
+        yield error(
+            "secrets",
+            f"a pod has no launching shell to take {unset[0]} from",
+            "name its Secret in cluster.kubernetes.secret",
+        )
 
 
 def _of_pod(settings: Kubernetes, *keys: str) -> dict[str, Any]:
@@ -93,8 +98,8 @@ def _in_own_container(settings: Kubernetes, key: str) -> Iterator[dict[str, Any]
 def accelerator_type(job: Job) -> Problems:
     """MindCluster's scheduler may leave the pods pending, since nothing names the kind of node.
 
-    It then assumes a first-generation node, on which a pod takes 1, 2, 4 or 8 devices. Ignore this with a Volcano
-    that lacks Ascend's plugin.
+    It then assumes a first-generation node, on which a pod takes 1, 2, 4 or 8 devices. Ignore this rule if your
+    Volcano lacks Ascend's plugin.
 
     Fails: cluster.hardware=a3; cluster.kubernetes={nodes: 1, volumes: {/data: {claim: a}, /models: {claim: b}}}
     Passes: cluster.kubernetes={nodes: 1, volumes: {/data: {claim: a}, /models: {claim: b}}}
@@ -113,8 +118,8 @@ def accelerator_type(job: Job) -> Problems:
 def kubernetes_name(job: Job) -> Problems:
     """The job's name does not suit Kubernetes.
 
-    With hyphens for its dots and a pod's number at its end, it becomes a host name, of at most 63 characters. An
-    AscendJob's also names a Service, which must start with a letter.
+    The name becomes a pod's host name, which has at most 63 characters. Its dots become hyphens, and the pod's number
+    is added. An AscendJob's name is also a Service's, and so must start with a letter.
 
     Fails: name=job-; cluster.kubernetes={nodes: 1, volumes: {/data: {claim: a}, /models: {claim: b}}}
     Passes: name=job.1; cluster.kubernetes={nodes: 1, volumes: {/data: {claim: a}, /models: {claim: b}}}
@@ -133,11 +138,11 @@ def kubernetes_name(job: Job) -> Problems:
 
 @rule("error", "warning", after=[platform_setting], runtime="bundled")
 def missing_volume(job: Job) -> Problems:
-    """No volume has one of the job's paths, or a volume cannot be mounted.
+    """One of the job's paths is not on a volume, or a volume cannot be mounted.
 
     A pod sees only its image and its volumes, and what it writes elsewhere is lost with it. So the output must be on a
-    volume. For an input it is a warning, since the image may have it. For a hub id, the cache that `env.HF_HOME` or
-    `env.HF_HUB_CACHE` names is an input too: if no volume has it, each new pod downloads the model again.
+    volume. For an input it is a warning, since the image may have it. For a hub id, the cache that HF_HOME or
+    HF_HUB_CACHE names in `env` is an input too: if no volume has it, each new pod downloads the model again.
 
     Fails: cluster.kubernetes={nodes: 1, volumes: {/models: {claim: b}}}
     Passes: cluster.kubernetes={nodes: 1, volumes: {/data: {claim: a}, /models: {claim: b}}}

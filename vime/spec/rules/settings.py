@@ -24,11 +24,11 @@ def _changed_keys(section: Section, *names: str) -> Iterator[str]:
 
 @rule("error")
 def backend_setting(job: Job) -> Problems:
-    """The chosen backend or hardware cannot honour a setting.
+    """The chosen backend or hardware does not support a setting.
 
-    The `transformers` engine runs on `cpu`, on one device, with no argument but `max_num_seqs`. `fsdp`
-    splits sequences and nothing else, and recomputes everything or nothing. On `cpu`, `megatron`
-    offloads its optimizer only in bfloat16.
+    The `transformers` engine runs on `cpu`, on one device, with no argument but `max_num_seqs`. `fsdp` takes only
+    `context` in `train.parallel`, and only `full` or `none` for `train.recompute`. On `cpu`, `megatron` offloads its
+    optimizer only in bfloat16.
 
     Fails: train.backend=fsdp; train.parallel.tensor=4
     Passes: train.backend=fsdp; train.parallel.tensor=1

@@ -7,7 +7,7 @@ from vime.spec.rules.base import RULES, Page, Problems, error, rule
 _PAGES = {
     "unreadable-file": """A file cannot be opened, or is not text.
 
-A spec is UTF-8, UTF-16 or UTF-32. `extends` and an `architecture` file count from the file that names
+A spec is UTF-8, UTF-16 or UTF-32. `extends` and an `architecture` file are relative to the file that names
 them. No other path is opened, because those belong to the nodes.
 
 Fails: model.architecture=missing/config.json
@@ -21,9 +21,9 @@ Fails: data.prompt_suffix=*boxed
 Passes: data.prompt_suffix="*boxed\"""",
     "spec-too-large": """A spec is beyond one of the limits.
 
-They are 1 MiB a file, 32 levels of nesting, 100,000 values after aliases (long text counts once for
-every 64 characters), 16 levels of `extends`, and 64 files in one `extends`. They keep a runaway
-generator or an alias bomb from stalling CI.""",
+The limits are 1 MiB for a file, 32 levels of nesting, 100,000 values after aliases (long text counts once for
+every 64 characters), 16 levels of `extends`, and 64 files in one `extends`. They keep a huge
+generated file, or aliases that expand without end, from stalling CI.""",
     "extends-cycle": """A file extends itself, directly or through others.
 
 If a.yaml extends b.yaml and b.yaml extends a.yaml, neither is the base. Move what they share into a

@@ -52,11 +52,11 @@ def trainer_devices(job: Job) -> Problems:
 
 @rule("error", after=[backend_setting])
 def trainer_heads(job: Job) -> Problems:
-    """The heads or the feed-forward width do not divide over the ranks that share a layer.
+    """The heads or the feed-forward width cannot be divided among the ranks that share a layer.
 
-    Megatron splits query heads, key-value heads and the feed-forward block by `tensor`. Only its newest
-    versions repeat key-value heads, and Ascend's stack is not known to. `fsdp` splits query heads, and the
-    heads of linear attention, by `context`.
+    Megatron splits query heads, key-value heads and the feed-forward block by `tensor`. Only its newest versions can
+    repeat key-value heads, and that is not known to work on Ascend. `fsdp` splits query heads, and the heads of
+    linear attention, by `context`.
 
     Fails: cluster.devices_per_node=7; train.devices=3; train.parallel.tensor=3
     Passes: cluster.devices_per_node=7; train.devices=3; train.parallel.tensor=1
@@ -79,10 +79,10 @@ def trainer_heads(job: Job) -> Problems:
 
 @rule("error", after=[backend_setting])
 def pipeline_stages(job: Job) -> Problems:
-    """The layers do not divide over the pipeline stages.
+    """The layers cannot be divided among the pipeline stages.
 
-    The first and last stage may have their own counts. The other stages take the rest in equal parts of
-    at least one layer; with no other stage, nothing may be left, or layers would be lost.
+    The first and last stage may have their own counts. The other stages share the rest equally, with at least one
+    layer each. If there is no other stage, the two counts must add up to all layers.
 
     Fails: train.parallel={tensor: 2, pipeline: 2, first_stage_layers: 11, last_stage_layers: 13}
     Passes: train.parallel={tensor: 2, pipeline: 2, first_stage_layers: 17, last_stage_layers: 19}
@@ -111,8 +111,8 @@ def pipeline_stages(job: Job) -> Problems:
 def expert_split(job: Job) -> Problems:
     """The experts cannot be spread as `expert` and `expert_tensor` say.
 
-    A dense model has none. Each device takes equally many, at most 128 on an NPU, whose fused operators
-    stop there, and those operators need bfloat16.
+    A dense model has no experts. Each device must get the same number of them. On an NPU, the fused operators take at
+    most 128 experts, and need bfloat16.
 
     Fails: train.parallel.expert=2
     Passes: train.parallel.expert=1
@@ -130,7 +130,7 @@ def expert_split(job: Job) -> Problems:
         yield error(keys, message, "choose a degree that divides them", _tries(job, keys))
     elif job.hardware.is_ascend and experts // parallel.expert > MAX_EXPERTS_PER_NPU:
         message = f"an NPU would hold {experts // parallel.expert} experts, of at most {MAX_EXPERTS_PER_NPU}"
-        yield error(keys, message, "spread them wider", _tries(job, keys))
+        yield error(keys, message, "raise train.parallel.expert", _tries(job, keys))
     if shape.expert_size % parallel.expert_tensor:
         keys = _keys("expert_tensor")
         message = f"an expert's {shape.expert_size} columns do not divide over {parallel.expert_tensor} devices"
@@ -143,8 +143,8 @@ def expert_split(job: Job) -> Problems:
 def expert_devices(job: Job) -> Problems:
     """expert x expert_tensor x pipeline does not divide the trainer's devices.
 
-    The experts have a grid of their own over the same devices. `tensor` and `context` are no part of
-    it, so `expert` may exceed the data parallelism.
+    The experts have their own parallel groups over the same devices. `tensor` and `context` do not count there, so
+    `expert` may be larger than the data parallelism.
 
     Fails: model.path=Qwen/Qwen3-30B-A3B; train.offload.optimizer=true; placement=colocated;
         train.parallel={expert: 8, pipeline: 2}
@@ -158,9 +158,9 @@ def expert_devices(job: Job) -> Problems:
 def sequence_parallel(job: Job) -> Problems:
     """Sequence parallelism does not match tensor parallelism.
 
-    Megatron refuses sequence parallelism without tensor parallelism; upstream's train.py switches it
-    off. A model with experts needs it whenever `tensor` is above 1, and finds that out only after the
-    first rollout. The default, `auto`, is always right.
+    Megatron refuses sequence parallelism without tensor parallelism; upstream's train.py switches it off. A model
+    with experts needs it whenever `tensor` is above 1, and without it Megatron fails only after the first rollout.
+    The default, `auto`, is always right.
 
     Fails: train.parallel={tensor: 1, sequence: true}
     Passes: train.parallel={tensor: 1, sequence: auto}
@@ -187,5 +187,5 @@ def tensor_across_nodes(job: Job) -> Problems:
     tensor = job.train.parallel.tensor
     edges = takewhile(lambda edge: edge < job.train.devices, accumulate(job.cluster.node_sizes))
     if tensor > 1 and (edge := next((edge for edge in edges if edge % tensor), None)):
-        message = f"a group of tensor {tensor} crosses the node edge after device {edge}"
+        message = f"a group of tensor {tensor} spans two nodes, since a node ends after {edge} devices"
         yield warning(_keys("tensor"), message, "choose a degree that divides a node's devices")

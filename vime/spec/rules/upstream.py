@@ -50,7 +50,7 @@ def _or_bundled(job: Job) -> str:
 
 @rule("error", runtime="upstream")
 def upstream_setting(job: Job) -> Problems:
-    """Upstream's train.py cannot honour a setting.
+    """Upstream's train.py does not support a setting.
 
     It trains with Megatron in bfloat16 on Ascend, from folders on the nodes, at most one step ahead. It reads
     one file with plain column names, and has the scorers `math`, `deepscaler` and `dapo`, a function or a URL.
@@ -183,8 +183,8 @@ def _missing_algorithm_parts(job: Job) -> _Missing:
 def upstream_data(job: Job) -> Problems:
     """Upstream's train.py cannot read the data as the spec describes it.
 
-    It reads one file a set, by columns that are not nested. All evaluation sets have the same columns and
-    the job's reward.
+    It reads one file for each set, and no nested columns. All evaluation sets have the same columns and the job's
+    reward.
 
     Fails: runtime=upstream; data.label_key=reward_model.ground_truth
     Passes: runtime=upstream; data.label_key=answer
@@ -273,7 +273,7 @@ def upstream_flag(job: Job) -> Problems:
 def upstream_nodes(job: Job) -> Problems:
     """Upstream's train.py cannot place the job as the spec lays it out.
 
-    It counts equally many devices on each node, and a trainer is within one node or on whole nodes. It gives
+    It needs the same number of devices on each node. Its trainer must fit in one node, or use whole nodes. It gives
     the trainer the nodes with the lowest addresses, whatever their order in the spec.
 
     Fails: runtime=upstream; cluster.slurm.nodes=2; train.devices=12
@@ -296,7 +296,7 @@ def upstream_nodes(job: Job) -> Problems:
 def upstream_batch(job: Job) -> Problems:
     """An update's samples cannot be shared equally among the trainer's replicas.
 
-    Upstream's trainer asserts that they can. The bundled one does not need it.
+    Upstream's trainer asserts that they can. vime's own trainers have no such limit.
 
     Fails: runtime=upstream; train.parallel.tensor=2; train.samples_per_update=1
     Passes: runtime=upstream; train.parallel.tensor=2; train.samples_per_update=2

@@ -103,8 +103,8 @@ def reserved_variable(job: Job) -> Problems:
 def variable_value(job: Job) -> Problems:
     """A variable has a value that this job cannot run with.
 
-    Sleep mode needs expandable segments off. Weights in the NZ format cannot be updated. Blocking
-    launches and the second task queue rule out graphs. Megatron asks for one connection with tensor or
+    Sleep mode needs expandable segments off. Weights in the NZ format cannot be updated. Graphs do not work with
+    ASCEND_LAUNCH_BLOCKING=1 or TASK_QUEUE_ENABLE=2. Megatron needs CUDA_DEVICE_MAX_CONNECTIONS=1 with tensor or
     context parallelism. HCCL takes a connect timeout from 120 to 7200 seconds.
 
     Fails: placement=colocated; env.PYTORCH_NPU_ALLOC_CONF=expandable_segments:True
@@ -181,8 +181,8 @@ def unread_variable(job: Job) -> Problems:
 def replaced_search_path(job: Job) -> Problems:
     """`env` replaces a search path.
 
-    Values are not interpolated, so `$PATH` stays those five characters, and what the image and CANN had
-    put there is lost.
+    Variables in a value are not expanded, so `$PATH` stays literal text. The folders that the image and CANN had
+    added are lost.
 
     Fails: env.PYTHONPATH=/ops/hooks
     Passes: python_path=[/ops/hooks]
