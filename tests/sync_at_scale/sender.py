@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.sync_at_scale.live_bytes import LiveBytes
-from vime.runtime.models.config import trainable_config
+from vime.runtime.models.config import trainable_model
 from vime.runtime.trainers.experts import with_experts
 from vime.runtime.transports.completeness import whole_model, with_share
 from vime.spec.families.tensors import all_weights
@@ -104,7 +104,7 @@ def _megatron_export(job, shapes):
     (folder / "model.safetensors").touch()
     index = {"weight_map": dict.fromkeys(shapes, "model.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    original = HuggingFaceWeights(folder, job.model.shape, trainable_config(job))
+    original = HuggingFaceWeights(folder, job.model.shape, trainable_model(job).config)
     provider = make_provider(original, job, adapter)
     provider.initialize_model_parallel(seed=0, create_gloo_process_groups=False)
     provider.perform_initialization, torch.cuda.current_device = False, lambda: META

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from vime.runtime.models.config import trainable_shape
+from vime.runtime.models.config import trainable_model
 from vime.runtime.trainers.lora import initial_a
 from vime.spec.families.adapters import adapted_layers
 from vime.spec.families.tensors import stored_name
@@ -30,7 +30,7 @@ def trained_parameters(job: Job, model: Any) -> Iterator[list[nn.Parameter]]:
     if not (lora := job.train.lora):
         yield list(model.parameters())
         return
-    shape, adapters = trainable_shape(job), {}
+    shape, adapters = trainable_model(job).shape, {}
     for matrix in adapted_layers(shape, lora):
         name, (num_outputs, num_inputs) = stored_name(shape.family, matrix.name), matrix.shape
         a = initial_a(f"{name}.lora_A.weight", (lora.rank, num_inputs), job.seed)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from vime.runtime.batching.sequence import ScoredGroup
 from vime.runtime.driver.step import Step
-from vime.runtime.models.config import trainable_shape
+from vime.runtime.models.config import trainable_model
 from vime.runtime.output.journal import Journal
 from vime.runtime.output.rollouts import write_rollouts
 from vime.runtime.system.errors import JobError
@@ -71,4 +71,8 @@ class Archive:
 
     @cached_property
     def _checkpoint_bytes(self) -> int:
-        return checkpoint_bytes(self.job, count_trained(self.job, trainable_shape(self.job))) if self.job.trains else 0
+        return (
+            checkpoint_bytes(self.job, count_trained(self.job, trainable_model(self.job).shape))
+            if self.job.trains
+            else 0
+        )

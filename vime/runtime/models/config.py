@@ -1,7 +1,7 @@
 """The config.json that a job's model is built from: the file's, with `model.config_overrides`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vime.runtime.models.files import model_folder
 from vime.runtime.system.errors import JobError
@@ -35,27 +35,29 @@ def transformers_config(folder: Path, overrides: Config) -> Any:
         ) from None
 
 
-def trainable_config(job: Job) -> Any:
-    """Returns transformers' config of the job's model. Fails if the trainer or the engine does not support it."""
+def shape_of(folder: Path, overrides: Config) -> Architecture:
+    """The shape that transformers gives the model, with its defaults for what config.json leaves out."""
+    return _shape(folder, transformers_config(folder, overrides))
+
+
+def _shape(folder: Path, config: Any) -> Architecture:
+    return Architecture.from_config(config.to_dict() | {"model_type": read_config(folder)["model_type"]})
+
+
+class TrainableModel(NamedTuple):
+    shape: Architecture
+    config: Any  # transformers'. It is new in each call, so the caller may change it
+
+
+def trainable_model(job: Job) -> TrainableModel:
+    """Describes the job's model. Fails if a backend does not support it, or it lacks a layer that LoRA is to adapt."""
     folder = model_folder(job.model.path)
     if refusal := model_refusal(job, read_config(folder)):
         raise JobError(f"{job.model.path}: {refusal}")
-    return transformers_config(folder, job.model.config_overrides)
-
-
-def shape_of(folder: Path, overrides: Config) -> Architecture:
-    """The shape that transformers gives the model, with its defaults for what config.json leaves out."""
-    keys = transformers_config(folder, overrides).to_dict()
-    return Architecture.from_config(keys | {"model_type": read_config(folder)["model_type"]})
-
-
-def trainable_shape(job: Job) -> Architecture:
-    """Returns the shape of the job's model. Fails if it is not supported, or lacks a layer that LoRA is to adapt."""
-    trainable_config(job)
-    shape = shape_of(model_folder(job.model.path), job.model.config_overrides)
+    shape = _shape(folder, config := transformers_config(folder, job.model.config_overrides))
     if job.train.lora and (refusal := target_refusal(shape, job.train.lora)):
         raise JobError(f"train.lora.targets: {refusal}")
-    return shape
+    return TrainableModel(shape, config)
 
 
 def vllm_model_arguments(job: Job) -> dict[str, Any]:

@@ -85,9 +85,12 @@ class TrainerRank:
         return self.trainer.replica
 
     def log_probs(self, batches: list[MicroBatch], reference: bool) -> list[Floats]:
-        using = self.trainer.offloader.using
+        trainer, using = self.trainer, self.trainer.offloader.using
+        if reference and not self.compiled.job.loads_reference:  # with LoRA, it is the policy without its adapters
+            with using("weights", "everything"), trainer.merging.off():
+                return trainer.log_probs(batches, reference=False)
         with using("reference", "everything") if reference else using("weights", "weights"):
-            return self.trainer.log_probs(batches, reference)
+            return trainer.log_probs(batches, reference)
 
     def update(self, batches: list[MicroBatch], lr: float) -> UpdateResult:
         with self.trainer.offloader.using("weights", "everything"):
@@ -96,8 +99,9 @@ class TrainerRank:
     def export(self, shares: Mapping[int, Share] | None = None) -> Iterator[tuple[str, Tensor]]:
         """Yields the weights, with the experts that `shares` has for this rank. By default, every rank gets all."""
         shares = shares or dict.fromkeys(range(dist.get_world_size()), Share())
+        may_be_offloaded = self.compiled.job.is_colocated or self.compiled.job.train.offload.parameters
         with self.trainer.offloader.using("weights", "weights"):
-            yield from with_experts(self.trainer.export(), shares, self.device.torch_device)
+            yield from with_experts(self.trainer.export(copy=may_be_offloaded), shares, self.device.torch_device)
 
     def connect(self, engines: list[Endpoint]) -> None:
         self.transport = self.device.transport(self.rank)

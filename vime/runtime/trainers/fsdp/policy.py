@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from vime.runtime.devices import Device
 from vime.runtime.models.adapter import factor_names, merged
 from vime.runtime.models.checkpoint import Checkpoint, dtype_of
-from vime.runtime.models.config import trainable_config, trainable_shape
+from vime.runtime.models.config import trainable_model
 from vime.runtime.models.files import model_folder
 from vime.runtime.models.loading import synced_tensors
 from vime.runtime.system.errors import JobError
@@ -56,11 +56,12 @@ class Policy(nn.Module):
     def __init__(self, job: Job, device: Device, ulysses: Ulysses, lora: Lora | None) -> None:
         super().__init__()
         self.device, self.ulysses, self.temperature = device, ulysses, job.rollout.temperature
-        self.shape, self.dtype, self.lora = trainable_shape(job), getattr(torch, job.model.dtype), lora
-        self.merging = Merging()
+        self.shape, config = trainable_model(job)
+        self.dtype, self.lora, self.merging = getattr(torch, job.model.dtype), lora, Merging()
+        _configure(config, job)
         with torch.device("meta"):
             kernels = {"attn_implementation": "vime_packed", "experts_implementation": "eager"}
-            self.lm = AutoModelForCausalLM.from_config(_config(job), dtype=torch.float32, **kernels)
+            self.lm = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **kernels)
             if lora:
                 self._add_adapters(lora)
         self.linear_attention = PackedLinearAttention(self.lm, ulysses)
@@ -149,8 +150,8 @@ def sharded_policy(job: Job, device: Device, ulysses: Ulysses, mesh: DeviceMesh,
     return policy
 
 
-def _config(job: Job) -> Any:
-    config = trainable_config(job)
+def _configure(config: Any, job: Job) -> None:
+    """Applies `train.backend_args` to transformers' config."""
     for name, value in job.train.backend_args.items():
         if not hasattr(config, name):
             close = nearest(name, config.to_dict(), 0.8)
@@ -159,7 +160,6 @@ def _config(job: Job) -> Any:
             raise JobError(f"train.backend_args.{name} is not in the model's config; {hint}")
         setattr(config, name, value)
     config.pad_token_id = None  # otherwise its embedding gets no gradient, though it often ends each turn
-    return config
 
 
 @torch.no_grad()

@@ -35,7 +35,7 @@ class FsdpTrainer:
         self.replica = dist.get_rank() // self.ulysses.size
         mesh = init_device_mesh(device.torch_device.type, (dist.get_world_size(),))
         self.policy = sharded_policy(job, device, self.ulysses, mesh, is_reference=False)
-        self.reference = None
+        self.merging, self.reference = self.policy.merging, None
         if job.loads_reference:
             self.reference = sharded_policy(job, device, self.ulysses, mesh, is_reference=True)
             self.reference.requires_grad_(False).eval()
@@ -64,9 +64,6 @@ class FsdpTrainer:
 
     @torch.no_grad()
     def log_probs(self, batches: list[MicroBatch], reference: bool) -> list[Floats]:
-        if reference and self.reference is None:
-            with self.offloader.using("weights", "weights"), self.policy.merging.off():
-                return self.log_probs(batches, reference=False)
         model = self.reference if reference else self.policy
         assert model is not None
         results = [pack.spread(model(pack)[0], batch) for batch, pack in self._packs(batches)]
@@ -106,9 +103,8 @@ class FsdpTrainer:
                 gradient.mul_(limit / (norm + 1e-6))
         return norm
 
-    def export(self) -> Export:
-        may_be_freed = self.job.is_colocated or self.job.train.offload.parameters
-        return export(self.policy.weights(), self.device.torch_device, copy=may_be_freed)
+    def export(self, copy: bool) -> Export:
+        return export(self.policy.weights(), self.device.torch_device, copy)
 
     @torch.no_grad()
     def adapters(self) -> dict[str, Tensor]:

@@ -10,12 +10,13 @@ from torch import Tensor
 from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import Floats, MicroBatch, UpdateResult, sum_terms
 from vime.runtime.devices import Device
-from vime.runtime.models.config import trainable_config, trainable_shape
+from vime.runtime.models.config import trainable_model
 from vime.runtime.models.files import model_folder
 from vime.runtime.system.heartbeat import report_progress
 from vime.runtime.trainers.base import Export
 from vime.runtime.trainers.checkpoint import load_blocks
 from vime.runtime.trainers.checkpoint.planners import Block
+from vime.runtime.trainers.lora import Merging
 from vime.runtime.trainers.megatron.adapters import adapter_slices, add_adapters, gather_adapters
 from vime.runtime.trainers.megatron.checkpoint import find_torch_dist, load_torch_dist_weights, slices_of
 from vime.runtime.trainers.megatron.export import export
@@ -32,7 +33,7 @@ from vime.spec.models import Job
 class MegatronTrainer:
     def __init__(self, job: Job, device: Device) -> None:
         self.job, self.device = job, device
-        self.original = HuggingFaceWeights(model_folder(job.model.path), trainable_shape(job), trainable_config(job))
+        self.original = HuggingFaceWeights(model_folder(job.model.path), *trainable_model(job))
         self.vocab_size: int = self.original.config.vocab_size
         self.provider = make_provider(self.original, job, device.prepare_megatron())
         with refusing_bad_settings():
@@ -49,7 +50,7 @@ class MegatronTrainer:
             self.offloader.place("reference")  # before the policy needs the memory
         self.policy = self._load(job.model.weights)
         lora = job.train.lora
-        self.merging = add_adapters(self.policy.gpt, self.original, lora, job.seed) if lora else None
+        self.merging = add_adapters(self.policy.gpt, self.original, lora, job.seed) if lora else Merging()
         self.optimizer = ShardedAdamW(self.policy.gpt, job.train)
         self.export_tasks = self.original.tasks(self.policy.gpt)
         # Blocks are views, which torch cannot take of an offloaded tensor. So they are made once, now.
@@ -69,9 +70,6 @@ class MegatronTrainer:
         return stage
 
     def log_probs(self, batches: list[MicroBatch], reference: bool) -> list[Floats]:
-        if reference and self.merging and not self.reference:
-            with self.offloader.using("weights", "weights"), self.merging.off():
-                return self.log_probs(batches, reference=False)
         stage = self.reference if reference else self.policy
         assert stage is not None
         return [log_probs for log_probs, _ in stage.run(batches)]
@@ -83,9 +81,8 @@ class MegatronTrainer:
         terms = sum_terms(terms for _, terms in results)
         return UpdateResult(grad_norm, terms, [log_probs for log_probs, _ in results])
 
-    def export(self) -> Export:
-        may_be_freed = self.job.is_colocated or self.job.train.offload.parameters
-        return export(self.export_tasks, self.vocab_size, copy=may_be_freed)
+    def export(self, copy: bool) -> Export:
+        return export(self.export_tasks, self.vocab_size, copy)
 
     def adapters(self) -> dict[str, Tensor]:
         return gather_adapters(self.policy.gpt)
