@@ -1,7 +1,10 @@
 """Doctor's audit of a reward: the label's own answer should score best, and no URL is called."""
 
+import importlib
 import itertools
+import os
 import socket
+from contextlib import suppress
 
 import pytest
 
@@ -12,6 +15,29 @@ from vime.runtime.system.environment import SCRATCH_VARIABLE
 NUMBERS = itertools.count()
 
 
+def open_sockets():
+    """This process's sockets, as pairs of a descriptor and the kernel's name for it."""
+    found = set()
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):
+            found.add((int(descriptor), os.readlink(f"/proc/self/fd/{descriptor}")))
+    return {(descriptor, name) for descriptor, name in found if name.startswith("socket:")}
+
+
+@pytest.fixture(autouse=True)
+def like_a_process_of_its_own(monkeypatch):
+    """The audit is skipped in a process that has a connection, and an earlier test's may still be open."""
+    earlier, report = open_sockets(), reward._report
+
+    def report_without_them(*args):
+        for descriptor, _ in earlier & open_sockets():
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        report(*args)
+
+    monkeypatch.setattr(reward, "_report", report_without_them)
+    monkeypatch.setattr(reward, "AUDIT_SECONDS", 100)  # only the test of a hang depends on it, and sets its own
+
+
 @pytest.fixture
 def audit(node):
     write_rows(node.data, [{"prompt": f"{n}+1=", "label": n + 1, "data_source": "sums"} for n in range(20)])
@@ -19,6 +45,7 @@ def audit(node):
     def run(body, parameters="args, sample", wrap=lambda function: function, **settings):
         name = f"audited_{next(NUMBERS)}"
         (node.folder / f"{name}.py").write_text(f"import os, re, time\ndef score({parameters}):\n    {body}\n")
+        importlib.invalidate_caches()  # Python notices a new module only if the folder's time has changed
         changes = {"reward": wrap({"function": f"{name}.score", **settings}), "python_path": [str(node.folder)]}
         assert node.check("hooks", changes) == ""
         return node.check("reward", changes)

@@ -7,6 +7,7 @@ A launch skips this check, so that a function which keeps records never sees the
 import asyncio
 import multiprocessing
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
 from vime.runtime.doctor.base import Problem, Problems, Site, warning
 from vime.runtime.doctor.software import missing_runtime
@@ -14,6 +15,9 @@ from vime.runtime.system.processes import describe_exit, exit_at_once
 from vime.spec.models import Job
 from vime.spec.models.inputs import Rows
 from vime.spec.models.rewards import CustomReward, nested_rewards
+
+if TYPE_CHECKING:
+    from vime.runtime.doctor.reward_audit import Audit
 
 AUDIT_SECONDS = 30
 
@@ -28,9 +32,11 @@ def check_reward(site: Site) -> Problems:
 
 
 def _in_a_child(job: Job, section: str, rows: Rows) -> list[Problem]:
+    from vime.runtime.doctor.reward_audit import Audit  # before the fork, so that the time limit is the reward's alone
+
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    (child := context.Process(target=_report, args=(sender, job, section, rows))).start()
+    (child := context.Process(target=_report, args=(sender, Audit(job, section, rows)))).start()
     sender.close()
     functions = [
         each for _, each in nested_rewards("", rows.reward) if isinstance(each, CustomReward) and each.function
@@ -52,8 +58,6 @@ def _in_a_child(job: Job, section: str, rows: Rows) -> list[Problem]:
         child.join()
 
 
-def _report(sender: Connection, job: Job, section: str, rows: Rows) -> None:
-    from vime.runtime.doctor.reward_audit import Audit
-
-    sender.send(asyncio.run(Audit(job, section, rows).problems()))
+def _report(sender: Connection, audit: "Audit") -> None:
+    sender.send(asyncio.run(audit.problems()))
     exit_at_once(0)
