@@ -21,6 +21,7 @@ from vime.runtime.supervisor.control import StopRequest
 from vime.runtime.supervisor.roster import Roster
 from vime.runtime.supervisor.runner import NodeRunner
 from vime.runtime.system import records, storage
+from vime.runtime.system.environment import proxy_exemptions
 from vime.runtime.system.errors import JobError
 from vime.runtime.system.network import free_port_block
 from vime.runtime.system.verdict import Verdict, leave_verdict
@@ -261,3 +262,15 @@ while processes.descendants(os.getpid()):  # zombies count
 print(child.wait())
 """
     assert subprocess.check_output([sys.executable, "-c", program], timeout=60) == b"3\n"
+
+
+@pytest.mark.parametrize(
+    ("env", "exempt"),
+    [
+        ({}, "127.0.0.1,192.0.2.1"),
+        ({"NO_PROXY": "example.com,192.0.2.1"}, "example.com,192.0.2.1,127.0.0.1"),
+        ({"no_proxy": "*"}, "*"),  # in a list, Python would take it for a host's name
+    ],
+)
+def test_nodes_are_exempt_from_a_proxy_beside_the_users_hosts(env, exempt):
+    assert proxy_exemptions(env, ["127.0.0.1", None, "192.0.2.1"]) == {"no_proxy": exempt, "NO_PROXY": exempt}

@@ -1,7 +1,6 @@
 """Checks that the node's NPUs are present, of the right kind, healthy and free."""
 
 import re
-from itertools import takewhile
 from pathlib import Path
 
 from vime.runtime.doctor.base import Problems, Site, error, listed, warning
@@ -54,8 +53,7 @@ def _check_driver(site: Site, driver: str) -> Problems:
             f"the driver is {driver}, and a colocated job shares weights in a way that needs 25.3.RC1",
             "update the driver, or set placement: decoupled",
         )
-    numbers = tuple(map(int, takewhile(str.isdecimal, driver.split("."))))
-    if site.engine_devices and "PIECEWISE" in graph_mode(site.job) and numbers < FIRST_DRIVER_FOR_GRAPHS:
+    if site.engine_devices and "PIECEWISE" in graph_mode(site.job) and release(driver) < FIRST_DRIVER_FOR_GRAPHS:
         yield warning(
             f"the driver is {driver}, and before 25.5.1 an engine can run out of streams as it captures its graphs",
             "update the driver, or set rollout.eager: true",

@@ -9,6 +9,7 @@ from pathlib import Path
 from vime.runtime.doctor.base import Problems, Site, error, warning
 from vime.runtime.doctor.model import real_shape
 from vime.runtime.output.paths import Output
+from vime.runtime.system.results import checkpoints_by_step
 from vime.spec.models.defaults import with_values
 from vime.spec.models.hardware import GIB
 from vime.spec.planning import memory
@@ -98,7 +99,7 @@ def _check_disk(site: Site, output: Output, existing: Path) -> Problems:
     checkpoint = memory.checkpoint_bytes(job, count_trained(job, shape)) if job.checkpoint else 0
     num_more = 0
     if job.checkpoint:
-        num_saved = len(list(output.checkpoints.glob("step-*")))
+        num_saved = len(checkpoints_by_step(output.root))
         num_saves = -(-job.train.steps // job.checkpoint.every) if job.train.steps else None
         # An old checkpoint goes only when the new one is whole.
         num_kept = job.checkpoint.keep + 1 + bool(job.checkpoint.best) if isinstance(job.checkpoint.keep, int) else None

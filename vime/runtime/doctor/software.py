@@ -16,8 +16,8 @@ _BACKEND_MODULES = {"megatron": ("megatron.core", "megatron.bridge"), "vllm": ("
 
 
 def release(version: str) -> tuple[int, ...]:
-    """The major and minor version. Ascend's versions continue with RC1, T6 and the like, which have no order."""
-    return tuple(map(int, version.split(".")[:2]))
+    """The numbers that a version begins with. Ascend's continue with RC1, T6 and the like, which have no order."""
+    return tuple(map(int, re.findall(r"\d+", re.split(r"[^\d.]", version)[0])))
 
 
 def cann_version(root: Path) -> str | None:
@@ -38,7 +38,7 @@ def check_cann(site: Site) -> Problems:
         yield warning(f"CANN's version is not to be found under {root}", f"make sure that it is {IMAGE_CANN}")
     elif site.job.is_colocated and release(version) < FIRST_CANN_WITH_IPC:
         yield error(f"CANN is {version}, and a colocated job needs 8.3.RC1", f"install CANN {IMAGE_CANN}")
-    elif release(version) != release(IMAGE_CANN):
+    elif release(version)[:2] != release(IMAGE_CANN):
         yield warning(f"CANN is {version}, and vLLM-Ascend is built for {IMAGE_CANN}", f"install CANN {IMAGE_CANN}")
 
 

@@ -71,8 +71,6 @@ class Archive:
 
     @cached_property
     def _checkpoint_bytes(self) -> int:
-        return (
-            checkpoint_bytes(self.job, count_trained(self.job, trainable_model(self.job).shape))
-            if self.job.trains
-            else 0
-        )
+        if not self.job.trains:
+            return 0
+        return checkpoint_bytes(self.job, count_trained(self.job, trainable_model(self.job).shape))

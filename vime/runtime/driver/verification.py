@@ -13,7 +13,7 @@ from vime.runtime.output.checkpoints.manifest import READERS, Damaged, Manifest
 from vime.runtime.output.paths import Output
 from vime.runtime.system.environment import START_FILE
 from vime.runtime.system.errors import JobError, JobStopped
-from vime.runtime.system.records import is_taken_over
+from vime.runtime.system.records import require_ownership
 from vime.runtime.system.storage import StorageError
 from vime.spec.job_file import JobFile
 
@@ -28,8 +28,7 @@ def settled_start(compiled: JobFile, job_file: Path, attempt: str, stop_file: Pa
             log.info(f"verifying {folder.name} on {len(compiled.layout.nodes)} nodes")
             suspects = asyncio.run(_suspects(compiled, manifest, folder, stop_file.exists))
             confirm(suspects, manifest, folder)
-            if is_taken_over(root := Output.of(compiled.job).root, attempt):
-                raise JobError(f"a later start has taken over {root}, so this one writes no more")
+            require_ownership(Output.of(compiled.job).root, attempt)
 
         finish_preparing(job_file, verify, log.info)
     return Manifest.model_validate_json(path.read_bytes())

@@ -9,7 +9,6 @@ from vime.runtime.output.metrics import Metrics, append_metrics, evaluated_sets
 from vime.runtime.output.paths import Output
 from vime.runtime.sample import Group, samples_of
 from vime.runtime.system import records, storage
-from vime.runtime.system.errors import JobError
 
 PROMPTS_KEPT = 2
 SAMPLES_KEPT = 4
@@ -29,8 +28,7 @@ class Journal:
         self.bar = progress_bar(steps_done, num_steps)
 
     def require_ownership(self) -> None:
-        if records.is_taken_over(self.output.root, self.attempt):
-            raise JobError(f"a later start has taken over {self.output.root}, so this one writes no more")
+        records.require_ownership(self.output.root, self.attempt)
 
     def record(self, metrics: Metrics, groups: list[Group], num_steps: int) -> None:
         self.require_ownership()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import secrets
 import shutil
 import threading
@@ -13,7 +12,7 @@ from typing import Any
 from ..system.environment import own_address
 from ..system.errors import JobError
 from ..system.records import BEACON
-from ..system.storage import read_json
+from ..system.storage import read_json, write_whole
 
 REFRESH_SECONDS = 1.0
 _FILE = "head.json"
@@ -39,7 +38,8 @@ def beacon(output: Path, token: str | None, is_needed: Callable[[], bool]) -> It
             if is_needed():
                 with contextlib.suppress(OSError):
                     folder.mkdir(mode=0o700, exist_ok=True)  # an earlier head removes it as it ends
-                    _write(folder / _FILE, {"address": own_address(), "token": token, "beat": secrets.token_hex(8)})
+                    fields = {"address": own_address(), "token": token, "beat": secrets.token_hex(8)}
+                    write_whole(folder / _FILE, json.dumps(fields), mode=0o600)
             is_over.wait(REFRESH_SECONDS)
 
     thread = threading.Thread(target=refresh, daemon=True)
@@ -56,10 +56,3 @@ def beacon(output: Path, token: str | None, is_needed: Callable[[], bool]) -> It
         if thread.is_alive():
             thread.join(5)
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _write(path: Path, fields: dict[str, Any]) -> None:
-    partial = path.with_suffix(".partial")
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump(fields, file)
-    partial.replace(path)

@@ -202,14 +202,9 @@ class NodeRunner:
         self.round_folder.mkdir(exist_ok=True)
 
     def _job_environment(self) -> dict[str, str]:
-        addresses = filter(
-            None, ["localhost", "127.0.0.1", head_address(), own_address(), *self.config.addresses.values()]
-        )
-        inherited = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-        no_proxy = ",".join(dict.fromkeys(filter(None, [*inherited.split(","), *addresses])))
+        nodes = ["localhost", "127.0.0.1", head_address(), own_address(), *self.config.addresses.values()]
         env = dict(os.environ) | {
-            "no_proxy": no_proxy,
-            "NO_PROXY": no_proxy,
+            **environment.proxy_exemptions(os.environ, nodes),
             "RAY_AUTH_MODE": "token" if _ray_has_tokens() else "disabled",
             "RAY_AUTH_TOKEN": self.token,
             "RAY_TMPDIR": str(self.scratch),

@@ -1,6 +1,7 @@
 """The environment variables and file names that a supervisor shares with the job's processes."""
 
 import os
+from collections.abc import Iterable, Mapping
 
 # Set by launch.sh, and inherited by every process of the node.
 NODE_ADDRESS_VARIABLE = "VIME_NODE_ADDRESS"
@@ -37,3 +38,11 @@ def visible_id(device: int) -> int:
     """The id that a device of the job's layout has on this node."""
     given = os.environ.get(GIVEN_DEVICES_VARIABLE)
     return int(given.split(",")[device]) if given else device
+
+
+def proxy_exemptions(env: Mapping[str, str], hosts: Iterable[str | None]) -> dict[str, str]:
+    """Returns `no_proxy` in both spellings, with `hosts` added to those that `env` exempts from a proxy."""
+    exempt = (env.get("no_proxy") or env.get("NO_PROXY") or "").strip()
+    if exempt != "*":  # Python and curl read it as every host only if it stands alone
+        exempt = ",".join(dict.fromkeys(filter(None, [*exempt.split(","), *hosts])))
+    return {"no_proxy": exempt, "NO_PROXY": exempt}

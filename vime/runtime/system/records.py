@@ -89,3 +89,8 @@ def is_taken_over(output: Path, attempt: str) -> bool:
             raise OSError(errno.ESTALE, "it was deleted, moved or unmounted") from None
 
     return retry_storage(output, read_claim) != attempt
+
+
+def require_ownership(output: Path, attempt: str) -> None:
+    if is_taken_over(output, attempt):
+        raise JobError(f"a later start has taken over {output}, so this one writes no more")

@@ -54,13 +54,16 @@ def retry_storage(path: Path, operation: Callable[[], T]) -> T:
         pause = min(2 * pause, 1)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
     """Replaces the file atomically: a reader sees the old one or the new one. Waits for storage that stalls."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
 
+    def create(name: str, flags: int) -> int:
+        return os.open(name, flags, mode)
+
     def write() -> None:
         try:
-            with open(partial, "w", encoding="utf-8", errors="backslashreplace") as file:
+            with open(partial, "w", encoding="utf-8", errors="backslashreplace", opener=create) as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())

@@ -17,7 +17,7 @@ from vime.runtime.system.logs import mask_secrets
 from vime.runtime.system.nested import as_json
 
 _TEXT, _ARRAYS = "next-step.jsonl", "next-step.npz"
-_AS_LISTS = "next-step.json"  # what 52ffd45 wrote instead
+_AS_LISTS = "next-step.json"  # the first release kept both in this file
 _FIELDS = (
     *("prompt", "label", "source", "response", "response_length", "remove_sample"),
     *("reward", "reward_parts", "reward_error", "branch_cause", "counts"),
@@ -50,7 +50,7 @@ def load_lookahead(folder: Path, version: int) -> list[ScoredGroup]:
 
         def sequence(row: dict[str, Any]) -> TrainSequence:
             prompt, response, columns = next(arrays), next(arrays), {name: next(arrays) for name in row["columns"]}
-            sample, is_filtered, context = _sample(row["sample"]), row.get("is_filtered", False), row.get("context", {})
+            sample, is_filtered, context = _sample(row["sample"]), row["is_filtered"], row["context"]
             return TrainSequence(prompt, response, columns, sample, version, is_filtered, context)
 
         return [[list(map(sequence, episode)) for episode in json.loads(line)] for line in lines]

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from vime.runtime.rewards.base import Score
 from vime.runtime.rollout.agents.endpoint import AgentEndpoint
 from vime.runtime.sample import Sample
-from vime.runtime.system.environment import SCRATCH_VARIABLE
+from vime.runtime.system.environment import SCRATCH_VARIABLE, proxy_exemptions
 from vime.runtime.system.errors import JobError, located
 from vime.runtime.system.hooks import Hook
 from vime.runtime.system.nested import to_json_text
@@ -163,8 +163,7 @@ def environment_of(job: Job) -> dict[str, str]:
         for name, value in os.environ.items()
         if name not in withheld and (is_function or name in named or _INHERITED.fullmatch(name))
     }
-    direct = ",".join(filter(None, [kept.get("no_proxy") or kept.get("NO_PROXY"), "127.0.0.1"]))
-    return kept | {"no_proxy": direct, "NO_PROXY": direct}
+    return kept | proxy_exemptions(kept, ["127.0.0.1"])
 
 
 @contextmanager
