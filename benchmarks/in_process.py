@@ -11,7 +11,7 @@ from typing import cast
 
 import numpy as np
 
-from vime.runtime.batching.sequence import Floats, Shares, UpdateResult
+from vime.runtime.batching.sequence import BatchesByReplica, Floats, UpdateResult
 from vime.runtime.driver.inputs import Inputs
 from vime.runtime.driver.lifecycle import run_evaluation, run_job
 from vime.runtime.driver.prepare import prepare
@@ -60,15 +60,15 @@ class StandInTrainer:
 
     async def start(self, checkpoint: Path | None) -> None: ...
 
-    async def log_probs(self, shares: Shares, reference: bool) -> list[tuple[int, list[Floats]]]:
-        for share in shares:
-            pickle.dumps(share)  # as Ray would
-        sizes = [[sum(len(sequence.response) for sequence in batch) for batch in share] for share in shares]
-        return list(enumerate([np.full(size, LOG_PROB, np.float32) for size in share] for share in sizes))
+    async def log_probs(self, by_replica: BatchesByReplica, reference: bool) -> list[tuple[int, list[Floats]]]:
+        for batches in by_replica:
+            pickle.dumps(batches)  # as Ray would
+        sizes = [[sum(len(sequence.response) for sequence in batch) for batch in batches] for batches in by_replica]
+        return list(enumerate([np.full(size, LOG_PROB, np.float32) for size in batches] for batches in sizes))
 
-    async def update(self, shares: Shares, lr: float) -> list[tuple[int, UpdateResult]]:
+    async def update(self, by_replica: BatchesByReplica, lr: float) -> list[tuple[int, UpdateResult]]:
         await asyncio.sleep(self.seconds)
-        parts = await self.log_probs(shares, reference=False)
+        parts = await self.log_probs(by_replica, reference=False)
         return [(replica, UpdateResult(1.0, {"loss": 0.0, "entropy": 1.0}, values)) for replica, values in parts]
 
     async def send_weights(self) -> None: ...

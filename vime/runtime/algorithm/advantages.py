@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vime.runtime.algorithm.functions import ADVANTAGE, AlgorithmFunction
-from vime.runtime.batching.sequence import Attempt, count_generated
+from vime.runtime.batching.sequence import Trajectory, count_generated
 from vime.runtime.system.errors import JobError
 from vime.spec.models import Job
 
@@ -57,14 +57,14 @@ def _call_custom(function: AlgorithmFunction, rewards: PerSample, lengths: PerSa
     return advantages
 
 
-def length_penalties(job: Job, attempts: list[Attempt]) -> PerSample:
+def length_penalties(job: Job, trajectories: list[Trajectory]) -> PerSample:
     """DAPO's soft overlong punishment, which grows from 0 to `penalty` over the last tokens before the limit.
 
     In a conversation that limit is for one reply, so its longest reply counts.
     """
     if not (overlong := job.algorithm.overlong):
-        return np.zeros(len(attempts))
-    lengths = np.array([each[0].sample.counts.get("longest_reply") or count_generated(each) for each in attempts])
+        return np.zeros(len(trajectories))
+    lengths = np.array([each[0].sample.counts.get("longest_reply") or count_generated(each) for each in trajectories])
     excess = lengths - (job.rollout.max_response_tokens - overlong.buffer_tokens)
     penalties: PerSample = overlong.penalty * np.clip(excess / overlong.buffer_tokens, 0, 1)
     return penalties

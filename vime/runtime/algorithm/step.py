@@ -13,7 +13,7 @@ from vime.runtime.algorithm.columns import FROM_MODEL, FROM_SAMPLE
 from vime.runtime.algorithm.functions import POLICY_LOSS
 from vime.runtime.algorithm.updates import Algorithm, Update, total_weight
 from vime.runtime.batching.packer import Packer
-from vime.runtime.batching.sequence import Floats, ScoredGroup, Shares, TrainSequence, UpdateResult, sum_terms
+from vime.runtime.batching.sequence import BatchesByReplica, Floats, ScoredGroup, TrainSequence, UpdateResult, sum_terms
 from vime.runtime.system.errors import JobError
 from vime.spec.job_file import JobFile
 from vime.spec.models import Job
@@ -27,9 +27,9 @@ _NOTHING_TRAINED = {
 class Ranks(Protocol):
     """All ranks of a trainer. Each result comes with the replica that its rank belongs to."""
 
-    async def log_probs(self, shares: Shares, reference: bool) -> list[tuple[int, list[Floats]]]: ...
+    async def log_probs(self, by_replica: BatchesByReplica, reference: bool) -> list[tuple[int, list[Floats]]]: ...
 
-    async def update(self, shares: Shares, lr: float) -> list[tuple[int, UpdateResult]]: ...
+    async def update(self, by_replica: BatchesByReplica, lr: float) -> list[tuple[int, UpdateResult]]: ...
 
 
 async def train_step(ranks: Ranks, compiled: JobFile, groups: list[ScoredGroup], lr: float) -> dict[str, float]:
@@ -47,37 +47,37 @@ async def train_step(ranks: Ranks, compiled: JobFile, groups: list[ScoredGroup],
             await add_log_probs(ranks, packed[1:] if model == "policy" else packed, name)
 
     metrics = []
-    for update, shares in zip(updates, packed, strict=True):
-        results = await ranks.update(_with_only(shares, columns), lr)
+    for update, by_replica in zip(updates, packed, strict=True):
+        results = await ranks.update(_with_only(by_replica, columns), lr)
         metrics.append(_update_metrics(compiled.job, update, [result for _, result in results]))
-        if shares is packed[0]:
-            _set_column(shares, "old_log_probs", [(replica, result.log_probs) for replica, result in results])
+        if by_replica is packed[0]:
+            _set_column(by_replica, "old_log_probs", [(replica, result.log_probs) for replica, result in results])
     means = {name: fmean(update[name] for update in metrics) for name in metrics[0]}
     return means | {"lr": lr, "logprob_gap": _logprob_gap(sequences)}
 
 
-async def add_log_probs(ranks: Ranks, packed: list[Shares], column: str) -> None:
+async def add_log_probs(ranks: Ranks, packed: list[BatchesByReplica], column: str) -> None:
     """Fills a FROM_MODEL column. All updates go in one call, so a pipeline fills once and weights onload once."""
-    if shares := [list(chain.from_iterable(share)) for share in zip(*packed, strict=True)]:
-        parts = await ranks.log_probs(_with_only(shares, ()), reference=FROM_MODEL[column] == "reference")
-        _set_column(shares, column, parts)
+    if by_replica := [list(chain.from_iterable(batches)) for batches in zip(*packed, strict=True)]:
+        parts = await ranks.log_probs(_with_only(by_replica, ()), reference=FROM_MODEL[column] == "reference")
+        _set_column(by_replica, column, parts)
 
 
-def _with_only(shares: Shares, columns: Collection[str]) -> Shares:
+def _with_only(by_replica: BatchesByReplica, columns: Collection[str]) -> BatchesByReplica:
     """What is sent to the ranks: the tokens and those columns."""
 
     def stripped(sequence: TrainSequence) -> TrainSequence:
         kept = {name: values for name, values in sequence.columns.items() if name in columns}
         return TrainSequence(sequence.prompt, sequence.response, kept)
 
-    return [[list(map(stripped, batch)) for batch in share] for share in shares]
+    return [[list(map(stripped, batch)) for batch in batches] for batches in by_replica]
 
 
-def _set_column(shares: Shares, name: str, parts: list[tuple[int, list[Floats]]]) -> None:
+def _set_column(by_replica: BatchesByReplica, name: str, parts: list[tuple[int, list[Floats]]]) -> None:
     """Adds up the results of each replica's ranks, and splits them by sequence."""
-    for replica, share in enumerate(shares):
+    for replica, batches in enumerate(by_replica):
         by_rank = [arrays for owner, arrays in parts if owner == replica and arrays]
-        for batch, *arrays in zip(share, *by_rank, strict=True):
+        for batch, *arrays in zip(batches, *by_rank, strict=True):
             ends = np.cumsum([len(sequence.response) for sequence in batch])
             for sequence, values in zip(batch, np.split(reduce(np.add, arrays), ends[:-1]), strict=True):
                 sequence.columns[name] = values

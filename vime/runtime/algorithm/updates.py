@@ -11,10 +11,10 @@ from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import (
     ScoredGroup,
     TrainSequence,
-    attempts_of,
     count_generated,
     is_filtered,
     rewards_of,
+    trajectories_of,
 )
 from vime.runtime.sample import Sample
 from vime.spec.models import Job
@@ -55,11 +55,11 @@ class Algorithm:
 
     def _add_advantages(self, group: ScoredGroup) -> ScoredGroup:
         """In place, since they are saved with the step's samples."""
-        attempts = attempts_of([group])
-        rewards = np.array(rewards_of(attempts), np.float64) - length_penalties(self.job, attempts)
-        advantages = self.advantages(rewards, np.array(list(map(count_generated, attempts)), np.float64))
-        for attempt, advantage in zip(attempts, advantages.tolist(), strict=True):
-            for sequence in attempt:
+        trajectories = trajectories_of([group])
+        rewards = np.array(rewards_of(trajectories), np.float64) - length_penalties(self.job, trajectories)
+        advantages = self.advantages(rewards, np.array(list(map(count_generated, trajectories)), np.float64))
+        for trajectory, advantage in zip(trajectories, advantages.tolist(), strict=True):
+            for sequence in trajectory:
                 sequence.columns["advantages"] = advantage
                 sequence.is_trained = not self._is_masked(sequence.sample) and bool(sequence.column("loss_mask").any())
         return group

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from vime.runtime.batching.prefix_tree import common_length
-from vime.runtime.batching.sequence import MicroBatch, Shares, TrainSequence
+from vime.runtime.batching.sequence import BatchesByReplica, MicroBatch, TrainSequence
 from vime.spec.job_file import JobFile
 
 # Smaller pieces balance the replicas better, but each piece computes its shared prefix again.
@@ -50,7 +50,7 @@ class Packer:
             return cls(compiled.layout.data_parallel, train.max_tokens_per_device * context, 1)  # it reruns a prefix
         return cls(compiled.layout.data_parallel, train.max_tokens_per_device * context, min(copies * KEY_COPY_COST, 1))
 
-    def pack(self, sequences: list[TrainSequence]) -> Shares:
+    def pack(self, sequences: list[TrainSequence]) -> BatchesByReplica:
         """Every replica gets equally many micro-batches, and at least one."""
         clusters, limit = self._cluster(sequences), self.budget
         if self.num_replicas > 1:
@@ -58,7 +58,7 @@ class Packer:
             limit = min(limit, total // (self.num_replicas * PIECES_PER_REPLICA))
         pieces = [piece for cluster in clusters for piece in _cut(cluster, limit)]
         pieces.sort(key=lambda piece: -piece.num_tokens)
-        replicas = [self._fill(share) for share in self._deal(pieces)]
+        replicas = [self._fill(own) for own in self._deal(pieces)]
         count = max(map(len, replicas))
         return [batches + [_filler(sequences[0]) for _ in range(count - len(batches))] for batches in replicas]
 
@@ -80,13 +80,13 @@ class Packer:
 
     def _deal(self, pieces: list[_Piece]) -> list[list[_Piece]]:
         """Longest first, each to the replica with the fewest tokens so far."""
-        shares: list[list[_Piece]] = [[] for _ in range(self.num_replicas)]
+        by_replica: list[list[_Piece]] = [[] for _ in range(self.num_replicas)]
         loads = [(0, replica) for replica in range(self.num_replicas)]
         for piece in pieces:
             load, replica = loads[0]
-            shares[replica].append(piece)
+            by_replica[replica].append(piece)
             heapq.heapreplace(loads, (load + piece.num_tokens, replica))
-        return shares
+        return by_replica
 
     def _fill(self, pieces: list[_Piece]) -> list[MicroBatch]:
         """Best-fit packing: each piece goes into the fullest micro-batch that still has room for it."""

@@ -42,33 +42,33 @@ class TrainSequence:
 
 # All episodes for one prompt, each with the sequences that it produced.
 ScoredGroup = list[list[TrainSequence]]
-# What has one reward, and is compared with the others of its group: a sample, or all branches of a conversation.
-Attempt = list[TrainSequence]
+# The sequences that share one reward and one advantage: a sample, or all branches of a conversation.
+Trajectory = list[TrainSequence]
 # What a device holds at once. Per-token results follow its responses, end to end.
 MicroBatch = list[TrainSequence]
 # Each data-parallel replica's micro-batches.
-Shares = list[list[MicroBatch]]
+BatchesByReplica = list[list[MicroBatch]]
 
 
 def sequences_of(groups: Iterable[ScoredGroup]) -> list[TrainSequence]:
     return [sequence for group in groups for episode in group for sequence in episode]
 
 
-def attempts_of(groups: Iterable[ScoredGroup]) -> list[Attempt]:
-    attempts: list[Attempt] = []
+def trajectories_of(groups: Iterable[ScoredGroup]) -> list[Trajectory]:
+    trajectories: list[Trajectory] = []
     for sequence in sequences_of(groups):
         if sequence.sample.branch_cause is None:
-            attempts.append([])
-        attempts[-1].append(sequence)
-    return attempts
+            trajectories.append([])
+        trajectories[-1].append(sequence)
+    return trajectories
 
 
-def rewards_of(attempts: list[Attempt]) -> list[float]:
-    return [attempt[0].sample.reward or 0.0 for attempt in attempts]
+def rewards_of(trajectories: list[Trajectory]) -> list[float]:
+    return [trajectory[0].sample.reward or 0.0 for trajectory in trajectories]
 
 
-def count_generated(attempt: Attempt) -> int:
-    return sum(sequence.num_generated_tokens for sequence in attempt)
+def count_generated(trajectory: Trajectory) -> int:
+    return sum(sequence.num_generated_tokens for sequence in trajectory)
 
 
 def samples_of_episodes(group: ScoredGroup) -> Group:

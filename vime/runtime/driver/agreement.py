@@ -47,8 +47,8 @@ async def draw_probe(job: Job, engines: EnginePool, prompts: Sequence[list[int]]
 
 async def require_agreement(compiled: JobFile, ranks: Ranks, probe: Probe) -> None:
     """Fails the job if an engine's and the trainer's log-probabilities differ by more than rounding errors."""
-    shares = Packer.of(compiled).pack([sequence for sequences in probe.values() for sequence in sequences])
-    await add_log_probs(ranks, [shares], "old_log_probs")
+    by_replica = Packer.of(compiled).pack([sequence for sequences in probe.values() for sequence in sequences])
+    await add_log_probs(ranks, [by_replica], "old_log_probs")
     job, gaps = compiled.job, {name: _gaps(sequences) for name, sequences in probe.items()}
     limit = gap_limit(job)
     log.debug(f"at the start, engines and trainer differ by at most {max(gap.mean() for gap in gaps.values()):.1e}")

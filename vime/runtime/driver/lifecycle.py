@@ -67,7 +67,7 @@ async def run_job(
         with closing(archive), closing(scheduler):
             await handover.weights_to_engines(start.step)
             await _require_same_model(compiled, scheduler, handover, stop)
-            await _complete_line(learner.trained, written, evaluator, journal, stop)
+            await _complete_metrics_line(learner.trained, written, evaluator, journal, stop)
             saver.keep_if_best(learner.trained)
             await train(scheduler, learner, handover, saver, archive, evaluator, journal, stop)
     except JobStopped:
@@ -118,7 +118,9 @@ async def _require_same_model(compiled: JobFile, scheduler: Scheduler, handover:
         await handover.weights_to_engines(handover.engines.version)
 
 
-async def _complete_line(step: Step, written: Metrics, evaluator: Evaluator, journal: Journal, stop: Stop) -> None:
+async def _complete_metrics_line(
+    step: Step, written: Metrics, evaluator: Evaluator, journal: Journal, stop: Stop
+) -> None:
     """Writes what metrics.jsonl lacks for the step that a start begins at: its line, or an evaluation that is due."""
     lacks_scores = evaluator.is_due(step) and any(f"eval/{name}" not in written for name in evaluator.inputs.eval_sets)
     if lacks_scores:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
-from vime.runtime.batching.sequence import ScoredGroup, attempts_of, samples_of_episodes
+from vime.runtime.batching.sequence import ScoredGroup, samples_of_episodes, trajectories_of
 from vime.runtime.output.metrics import PHASES, Metrics
 from vime.runtime.sample import Group
 
@@ -51,5 +51,7 @@ class Step:
         line = {"step": self.number, **self.metrics, **({"step_seconds": round(seconds, 4)} if self.number else {})}
         groups, self.groups = self.groups, []
         if groups and seconds:
-            line["tokens_per_second"] = round(self.metrics["response_tokens"] * len(attempts_of(groups)) / seconds, 1)
+            line["tokens_per_second"] = round(
+                self.metrics["response_tokens"] * len(trajectories_of(groups)) / seconds, 1
+            )
         return line, list(map(samples_of_episodes, groups)), self.num_steps

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from vime.runtime.batching.sequence import Floats, Shares, UpdateResult
+from vime.runtime.batching.sequence import BatchesByReplica, Floats, UpdateResult
 from vime.runtime.driver.actors import Actor
 from vime.runtime.output.checkpoints.store import TRAINER
 from vime.runtime.system.errors import CrashError
@@ -36,11 +36,11 @@ class TrainerGroup:
     async def connect(self, engines: list[Endpoint]) -> None:
         await self._call("connect", engines)
 
-    async def log_probs(self, shares: Shares, reference: bool) -> list[tuple[int, list[Floats]]]:
-        return await self._call_by_replica("log_probs", shares, reference)
+    async def log_probs(self, by_replica: BatchesByReplica, reference: bool) -> list[tuple[int, list[Floats]]]:
+        return await self._call_by_replica("log_probs", by_replica, reference)
 
-    async def update(self, shares: Shares, lr: float) -> list[tuple[int, UpdateResult]]:
-        return await self._call_by_replica("update", shares, lr)
+    async def update(self, by_replica: BatchesByReplica, lr: float) -> list[tuple[int, UpdateResult]]:
+        return await self._call_by_replica("update", by_replica, lr)
 
     async def send_weights(self) -> None:
         await self._call("send_weights")
@@ -63,8 +63,8 @@ class TrainerGroup:
         """Calls a method of TrainerRank on every rank."""
         return await _all(actor.call(method, *args) for actor in self.actors)
 
-    async def _call_by_replica(self, method: str, shares: Shares, argument: Any) -> list[tuple[int, Any]]:
-        stored = [ray.put(share) for share in shares]  # once, however many ranks a replica has
+    async def _call_by_replica(self, method: str, by_replica: BatchesByReplica, argument: Any) -> list[tuple[int, Any]]:
+        stored = [ray.put(batches) for batches in by_replica]  # once, however many ranks a replica has
         ranks = zip(self.actors, self.replicas, strict=True)
         results = await _all(actor.call(method, stored[replica], argument) for actor, replica in ranks)
         return list(zip(self.replicas, results, strict=True))

@@ -84,7 +84,7 @@ class Tracking:
             self._send([metrics])
             return
         # The step that the run resumed at has got a late evaluation. The trackers have the rest of its line.
-        added = {name: value for name, value in _figures(metrics).items() if name not in self.resumed_line}
+        added = {name: value for name, value in _scalars(metrics).items() if name not in self.resumed_line}
         for name, tracker in self.trackers.copy().items():
             with self._disabling_on_error(name):
                 tracker.send(added, metrics["step"])
@@ -105,7 +105,7 @@ class Tracking:
             with self._disabling_on_error(name):
                 for line in lines:
                     if line["step"] > sent["step"]:
-                        tracker.send(_figures(line), line["step"])
+                        tracker.send(_scalars(line), line["step"])
                         sent["step"] = line["step"]
         if self.state["sent"]:
             write_whole(self.output.root / STATE_FILE, json.dumps(self.state, indent=2) + "\n")
@@ -138,8 +138,8 @@ class Tracking:
             writer.write_event(Event(wall_time=time.time(), step=step, **content))
             writer.flush()
 
-        def send(figures: dict[str, float], step: int) -> None:
-            values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
+        def send(scalars: dict[str, float], step: int) -> None:
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
             write(step, summary=Summary(value=values))
 
         # TensorBoard drops what earlier files hold from this step on.
@@ -171,7 +171,7 @@ class Tracking:
         if settings.mode == "online":
             log.info(f"Weights & Biases has this run at {run.url}")
         return _Tracker(
-            lambda figures, step: run.log(figures, step=step, commit=True),
+            lambda scalars, step: run.log(scalars, step=step, commit=True),
             lambda has_failed: run.finish(exit_code=int(has_failed)),
         )
 
@@ -198,7 +198,7 @@ class Tracking:
         return {name: settings[name] for name in _SHARED_SETTINGS}
 
 
-def _figures(metrics: Metrics) -> dict[str, float]:
+def _scalars(metrics: Metrics) -> dict[str, float]:
     measured = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
     del measured["step"]
     return measured

@@ -29,7 +29,7 @@ class Score:
         others = {str(part): _as_number(value) for part, value in result.items() if part != key}
         return cls(reward, {part: value for part, value in others.items() if value is not None})
 
-    def explain(self, sample: Sample) -> float:
+    def record_on(self, sample: Sample) -> float:
         """Records the parts and the error on the sample, and returns the reward."""
         sample.reward_parts, sample.reward_error = self.parts, self.error
         return self.reward

@@ -6,13 +6,13 @@ from statistics import fmean
 
 from vime.runtime.algorithm.advantages import length_penalties
 from vime.runtime.batching.sequence import (
-    Attempt,
     ScoredGroup,
     TrainSequence,
-    attempts_of,
+    Trajectory,
     count_generated,
     is_filtered,
     sequences_of,
+    trajectories_of,
 )
 from vime.runtime.output.metrics import SOLVED, Metrics
 from vime.runtime.sample import Sample
@@ -22,14 +22,14 @@ from vime.spec.models.inputs import EvalSet
 
 def rollout_metrics(job: Job, groups: list[ScoredGroup], version: int) -> Metrics:
     """`version` is that of the weights that are about to be trained on these groups."""
-    attempts = attempts_of(groups)
+    trajectories = trajectories_of(groups)
     return {
         "reward": _mean_reward(groups),
         "flat_groups": fmean(len({s.sample.reward for s in sequences_of([group])}) == 1 for group in groups),
-        "response_tokens": fmean(map(count_generated, attempts)),
-        "truncated": _truncated_share(attempts),
+        "response_tokens": fmean(map(count_generated, trajectories)),
+        "truncated": _truncated_share(trajectories),
         "staleness": version - min(sequence.version for sequence in sequences_of(groups)),
-        **_reward_details(job, attempts),
+        **_reward_details(job, trajectories),
         **_of_episodes(job, groups),
         **_by_source(job, groups),
         **_of_algorithm(job, groups),
@@ -37,14 +37,14 @@ def rollout_metrics(job: Job, groups: list[ScoredGroup], version: int) -> Metric
 
 
 def evaluation_metrics(job: Job, name: str, settings: EvalSet, groups: list[ScoredGroup]) -> Metrics:
-    attempts = attempts_of(groups)
+    trajectories = trajectories_of(groups)
     solved = [sum(_episode_reward(episode) >= SOLVED for episode in group) for group in groups]
     size = settings.samples_per_prompt
     details = {
         "rows": len(groups),
-        "truncated": _truncated_share(attempts),
+        "truncated": _truncated_share(trajectories),
         **{f"pass@{k}": fmean(pass_at(k, size, count) for count in solved) for k in settings.pass_sizes},
-        **_reward_details(job, attempts),
+        **_reward_details(job, trajectories),
         **_of_episodes(job, groups),
     }
     return {f"eval/{name}": _mean_reward(groups)} | {f"eval/{name}/{key}": value for key, value in details.items()}
@@ -64,13 +64,13 @@ def _mean_reward(groups: list[ScoredGroup]) -> float:
     return fmean(_episode_reward(episode) for group in groups for episode in group)
 
 
-def _truncated_share(attempts: list[Attempt]) -> float:
-    return fmean(attempt[0].sample.status is Sample.Status.TRUNCATED for attempt in attempts)
+def _truncated_share(trajectories: list[Trajectory]) -> float:
+    return fmean(trajectory[0].sample.status is Sample.Status.TRUNCATED for trajectory in trajectories)
 
 
-def _reward_details(job: Job, attempts: list[Attempt]) -> Metrics:
+def _reward_details(job: Job, trajectories: list[Trajectory]) -> Metrics:
     """Each named part's mean over the samples that have it, and the failures that `on_error` has scored."""
-    parts, samples = defaultdict(list), [attempt[0].sample for attempt in attempts]
+    parts, samples = defaultdict(list), [trajectory[0].sample for trajectory in trajectories]
     for sample in samples:
         for name, value in sample.reward_parts.items():
             parts[name].append(value)
@@ -102,5 +102,5 @@ def _of_algorithm(job: Job, groups: list[ScoredGroup]) -> Metrics:
     if job.algorithm.dynamic_sampling:
         metrics["filtered_groups"] = fmean(map(is_filtered, groups))
     if job.algorithm.overlong:
-        metrics["length_penalty"] = float(length_penalties(job, attempts_of(groups)).mean())
+        metrics["length_penalty"] = float(length_penalties(job, trajectories_of(groups)).mean())
     return metrics

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 from vime.runtime.algorithm.columns import sequence_of
-from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, attempts_of, rewards_of, sequences_of
+from vime.runtime.batching.sequence import ScoredGroup, TrainSequence, rewards_of, sequences_of, trajectories_of
 from vime.runtime.data.dataset import Prompt
 from vime.runtime.data.prompt_source import PromptSource
 from vime.runtime.rollout.buffer import Buffer
@@ -155,7 +155,7 @@ class Scheduler:
         stream = asyncio.current_task()
 
         async def deliver(position: int, prompt: Prompt, episodes: list[_Running]) -> None:
-            group = await self._judged(prompt, episodes)
+            group = await self._filtered_group(prompt, episodes)
             if stream is self._streaming:  # a cancellation takes a moment to arrive
                 self.buffer.put(position, group)
                 self._delivered_at = time.monotonic()
@@ -187,11 +187,13 @@ class Scheduler:
         ]
         return sequences, samples if is_needed else []
 
-    async def _judged(self, prompt: Prompt, episodes: list[_Running]) -> ScoredGroup:
+    async def _filtered_group(self, prompt: Prompt, episodes: list[_Running]) -> ScoredGroup:
         results = [await episode for episode in episodes]
         group = [sequences for sequences, _ in results]
         samples = [each for _, episode in results for each in episode if each.branch_cause is None]
-        if not await self._filter.keeps(prompt.origin, self.episodes.args, rewards_of(attempts_of([group])), samples):
+        if not await self._filter.keeps(
+            prompt.origin, self.episodes.args, rewards_of(trajectories_of([group])), samples
+        ):
             for sequence in sequences_of([group]):
                 sequence.is_filtered = True
         return group

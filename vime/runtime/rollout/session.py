@@ -128,7 +128,7 @@ class Session:
         outer = _REWARD_DEPTH.set(depth + 1)
         try:
             with self.inside(self.scorer.name, self.scorer.may_block):
-                return (await self.scorer.score(self.prompt.origin, args, sample)).explain(sample)
+                return (await self.scorer.score(self.prompt.origin, args, sample)).record_on(sample)
         finally:
             _REWARD_DEPTH.reset(outer)
 
@@ -198,14 +198,14 @@ class Session:
     def inside(self, name: str, may_block: bool) -> Iterator[None]:
         """Names what the episode is doing, in case it stalls there."""
         self._waiting_for.append(activity := _Activity(name, may_block))
-        self._moved()
+        self._report_activity()
         try:
             yield
         finally:
             self._waiting_for.remove(activity)
-        self._moved()
+        self._report_activity()
 
-    def _moved(self) -> None:
+    def _report_activity(self) -> None:
         if self._waiting_for and self._waiting_for[-1].may_block:
             report_progress(self.activity)  # at once: if the hook blocks the event loop, no later report is made
         self.progress.note()

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from vime.runtime.trainers.base import Residency
 from vime.spec.models.training import Offload
 
-Part = Literal["weights", "reference", "optimizer", "gradients"]
+TrainerPart = Literal["weights", "reference", "optimizer", "gradients"]
 
 _SMALLEST_BUFFER, _LARGEST_BUFFER = 1 << 12, 1 << 30  # bytes
 
@@ -22,10 +22,10 @@ class Offloader:
     `tensors_of` lists a part's tensors, without those that always live on the host.
     """
 
-    def __init__(self, settings: Offload, tensors_of: Callable[[Part], Iterable[Tensor]]) -> None:
+    def __init__(self, settings: Offload, tensors_of: Callable[[TrainerPart], Iterable[Tensor]]) -> None:
         self.tensors_of, self.residency = tensors_of, "everything"
         self.only_while_used = {"weights": settings.parameters, "reference": settings.reference}
-        self.stashes: dict[Part, Stash] = {part: Stash() for part in get_args(Part)}
+        self.stashes: dict[TrainerPart, Stash] = {part: Stash() for part in get_args(TrainerPart)}
 
     def keep_on_device(self, what: Residency) -> None:
         """Frees memory first, so that the device never holds more than before or after."""
@@ -34,7 +34,7 @@ class Offloader:
             self.place(part)
 
     @torch.no_grad()
-    def place(self, part: Part) -> None:
+    def place(self, part: TrainerPart) -> None:
         """Moves a part to where it belongs between the trainer's calls."""
         if self._stays_on_device(part):
             self.stashes[part].restore()
@@ -42,7 +42,7 @@ class Offloader:
             self.stashes[part].put(self.tensors_of(part), keep_values=part != "gradients")
 
     @contextmanager
-    def using(self, part: Part, needed: Residency) -> Iterator[None]:
+    def using(self, part: TrainerPart, needed: Residency) -> Iterator[None]:
         """Onloads `part` for the `with` block. Using a freed tensor would crash, or give wrong numbers."""
         if self.residency not in (needed, "everything"):
             raise RuntimeError(f"this needs {needed} on the device, but the trainer keeps {self.residency} there")
@@ -55,7 +55,7 @@ class Offloader:
         stash = next((stash for stash in self.stashes.values() if tensor in stash), None)
         return tensor.cpu() if stash is None else stash.read(tensor)
 
-    def _stays_on_device(self, part: Part) -> bool:
+    def _stays_on_device(self, part: TrainerPart) -> bool:
         return self.residency in (part, "everything") and not self.only_while_used.get(part)
 
 

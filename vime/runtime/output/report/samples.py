@@ -150,13 +150,15 @@ def _from_samples(path: Path, problems: list[str]) -> list[ShownGroup]:
 
 def _shown_group(rows: list[JsonObject], size: int, limit: int) -> ShownGroup:
     """Of a larger group, it keeps the best, the worst and some between them, each with its first few branches."""
-    attempts: list[list[JsonObject]] = []
+    trajectories: list[list[JsonObject]] = []
     for row in rows:
-        if not (row.get("branch_cause") and attempts):
-            attempts.append([])
-        attempts[-1].append(row)
-    rewards = [first["reward"] for first, *_ in attempts if is_number(first.get("reward"))]
-    ranked = sorted(attempts, key=lambda each: -each[0]["reward"]) if len(rewards) == len(attempts) else attempts
+        if not (row.get("branch_cause") and trajectories):
+            trajectories.append([])
+        trajectories[-1].append(row)
+    rewards = [first["reward"] for first, *_ in trajectories if is_number(first.get("reward"))]
+    ranked = (
+        sorted(trajectories, key=lambda each: -each[0]["reward"]) if len(rewards) == len(trajectories) else trajectories
+    )
     prompts = [str(row.get("prompt")) for row in rows]
     # An episode of several agents has several prompts, and each is shown.
     prompt_limit = limit if len(set(prompts)) == 1 else limit // 3
@@ -170,7 +172,7 @@ def _shown_group(rows: list[JsonObject], size: int, limit: int) -> ShownGroup:
         for branches in chosen
         for number, row in enumerate(branches[:MAX_BRANCHES], 1)
     ]
-    return ShownGroup(samples, len(chosen), len(attempts), fmean(rewards) if rewards else None)
+    return ShownGroup(samples, len(chosen), len(trajectories), fmean(rewards) if rewards else None)
 
 
 def _parts(row: JsonObject) -> list[tuple[str, Any]]:

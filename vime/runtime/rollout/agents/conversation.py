@@ -86,7 +86,7 @@ class Conversation:
             sample.response, sample.counts = turns[-1].text if turns else "", {**counts, **self.counts}
             sample.status = Sample.Status.TRUNCATED if self.is_truncated else status
         last = samples[counts["last_branch"]]
-        reward = score.explain(last) if score else await self.session.score(args, last)
+        reward = score.record_on(last) if score else await self.session.score(args, last)
         for sample in samples:
             sample.reward, sample.reward_parts, sample.reward_error = reward, last.reward_parts, last.reward_error
             sample.remove_sample = last.remove_sample

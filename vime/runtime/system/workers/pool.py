@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import JobError
 from . import server
-from .server import HEADER, PAUSE_CLOCK, READY, RESUME_CLOCK, Died, Failure, Start, framed
+from .server import HEADER, PAUSE_CLOCK, READY, RESUME_CLOCK, Died, Failure, Setup, framed
 
 _SERVER = f"from {server.__name__} import main; main()"
 
@@ -117,7 +117,7 @@ class WorkerPool:
         with theirs, contextlib.suppress(BrokenPipeError):  # a dead server shows as a dead worker
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
         self._workers.add(worker := Worker(self.name, *await asyncio.open_unix_connection(sock=ours)))
-        worker.writer.write(framed(Start(self.load, sys.path)))
+        worker.writer.write(framed(Setup(self.load, sys.path)))
         reply = None
         try:
             reply = await worker.receive()

@@ -29,7 +29,7 @@ HEADER = struct.Struct("<Q")  # a message's size
 READY, PAUSE_CLOCK, RESUME_CLOCK = "ready", "pause", "resume"
 
 
-class Start(NamedTuple):
+class Setup(NamedTuple):
     load: Callable[[], Callable[[str, Any], Any]]
     import_path: list[str]
 
@@ -105,11 +105,11 @@ def _work(connection: socket.socket) -> None:
     os.setpgid(0, 0)  # a function that signals its own group must not reach the keepers
     logging.basicConfig(format="%(message)s")
     stream = connection.makefile("rb")
-    if (start := _receive(stream)) is None:
+    if (setup := _receive(stream)) is None:
         return
-    sys.path[:] = start.import_path
+    sys.path[:] = setup.import_path
     try:
-        function = start.load()
+        function = setup.load()
     except JobError as error:
         connection.sendall(framed(Failure(str(error))))
         return

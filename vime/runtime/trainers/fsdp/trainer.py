@@ -21,7 +21,7 @@ from vime.runtime.trainers.fsdp.export import export
 from vime.runtime.trainers.fsdp.policy import sharded_policy
 from vime.runtime.trainers.fsdp.shards import gathered, local, own_rows
 from vime.runtime.trainers.fsdp.ulysses import Ulysses
-from vime.runtime.trainers.offload import Offloader, Part
+from vime.runtime.trainers.offload import Offloader, TrainerPart
 from vime.runtime.trainers.pack import Pack
 from vime.spec.models import Job
 
@@ -111,7 +111,7 @@ class FsdpTrainer:
         device, factors = self.device.torch_device, self.policy.adapters()
         return {name: gathered(factor, device).to("cpu", self.policy.dtype) for name, factor in factors.items()}
 
-    def _device_tensors(self, part: Part) -> Iterable[Tensor]:
+    def _device_tensors(self, part: TrainerPart) -> Iterable[Tensor]:
         offload = self.job.train.offload
         if part == "weights" and not offload.optimizer:
             return map(local, self.policy.parameters())

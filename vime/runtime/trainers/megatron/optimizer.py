@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vime.runtime.trainers.checkpoint.planners import Block
 from vime.runtime.trainers.megatron.checkpoint import ParameterSlice
-from vime.runtime.trainers.offload import Part
+from vime.runtime.trainers.offload import TrainerPart
 from vime.spec.models.training import Train
 
 _STATE = ("param", "exp_avg", "exp_avg_sq")  # the fp32 master weight and AdamW's moments
@@ -105,7 +105,7 @@ class ShardedAdamW:
                 yield from each.state_blocks(f"optimizer.state.{name}.{each.block.key}", values, first)
         yield Block("optimizer.num_steps", (1,), (0,), self.num_steps, is_written=torch.distributed.get_rank() == 0)
 
-    def device_tensors(self, part: Part) -> list[Tensor]:
+    def device_tensors(self, part: TrainerPart) -> list[Tensor]:
         """The tensors that hold the weights, the gradients or the optimizer's state on the device."""
         if part != "optimizer":
             buffers = [*self.replicas.buffers, *self.replicas.expert_parallel_buffers]

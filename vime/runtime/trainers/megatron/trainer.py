@@ -25,7 +25,7 @@ from vime.runtime.trainers.megatron.optimizer import ShardedAdamW
 from vime.runtime.trainers.megatron.provider import make_provider, refusing_bad_settings
 from vime.runtime.trainers.megatron.rope import Rope
 from vime.runtime.trainers.megatron.stage import Stage
-from vime.runtime.trainers.offload import Offloader, Part
+from vime.runtime.trainers.offload import Offloader, TrainerPart
 from vime.runtime.transports.rendezvous import collective_timeout
 from vime.spec.models import Job
 
@@ -94,7 +94,7 @@ class MegatronTrainer:
         load_blocks(self.blocks(), folder)
         self.optimizer.apply_num_steps()
 
-    def _device_tensors(self, part: Part) -> Iterable[Tensor]:
+    def _device_tensors(self, part: TrainerPart) -> Iterable[Tensor]:
         if part == "reference":
             return self.reference.gpt.parameters() if self.reference else ()
         frozen = [each for each in self.policy.gpt.parameters() if not each.requires_grad] if part == "weights" else []
