@@ -18,15 +18,26 @@ def collective_timeout(job: Job) -> timedelta:
     return timedelta(seconds=job.stall_timeout, hours=24)
 
 
-def open_store(address: str, port: int, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
-    """Opens a rendezvous store on one address. By default, torch listens on every interface."""
+def open_store(
+    address: str,
+    port: int,
+    rank: int,
+    world_size: int,
+    timeout: timedelta,
+    name: str = "rendezvous",
+    use_libuv: bool = True,
+) -> dist.Store:
+    """Opens a rendezvous store on one address. By default, torch listens on every interface.
+
+    On loopback the store is a file, which holds no port, so stores that may pick the same port need different names.
+    """
     if address.startswith("127.") and (folder := os.environ.get(SCRATCH_VARIABLE)):
         # torch's TCP store would query DNS even for loopback.
-        store = dist.FileStore(os.path.join(folder, f"rendezvous-{port}"), world_size)
+        store = dist.FileStore(os.path.join(folder, f"{name}-{port}"), world_size)
         store.set_timeout(timeout)
         return store
     listener = listen(address, port).detach() if rank == 0 else None
-    return dist.TCPStore(address, port, world_size, rank == 0, timeout, master_listen_fd=listener)
+    return dist.TCPStore(address, port, world_size, rank == 0, timeout, master_listen_fd=listener, use_libuv=use_libuv)
 
 
 @dataclass(frozen=True)
