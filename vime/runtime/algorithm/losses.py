@@ -23,6 +23,8 @@ PerToken = dict[str, "Tensor"]
 
 
 class Part(ABC):
+    """One term or factor of the loss, such as the policy loss or the KL penalty."""
+
     key: ClassVar[str] = "algorithm.policy_loss"  # the spec's key that selects it, for messages
     columns: tuple[str, ...] = ("advantages", "old_log_probs")  # those of columns.py that it reads
     needs_advantage = True  # whether it adds nothing where the advantage is 0
@@ -228,6 +230,8 @@ def _policy_loss(settings: Algorithm) -> Part:
 
 @dataclass(frozen=True)
 class Loss:
+    """The job's loss: its parts, each applied to the result of those before it."""
+
     parts: tuple[Part, ...]  # applied in order
 
     @classmethod

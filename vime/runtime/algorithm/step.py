@@ -33,6 +33,7 @@ class Ranks(Protocol):
 
 
 async def train_step(ranks: Ranks, compiled: JobFile, groups: list[ScoredGroup], lr: float) -> dict[str, float]:
+    """Makes the step's optimizer updates from its groups, and returns their mean metrics."""
     algorithm = Algorithm.of(compiled.job)
     if not (updates := algorithm.plan(groups)):
         return _NOTHING_TRAINED | {"lr": lr}

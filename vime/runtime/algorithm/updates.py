@@ -34,7 +34,7 @@ _AVERAGES: dict[str, Callable[[list[int], Job], list[int]]] = {
 
 @dataclass(frozen=True)
 class Algorithm:
-    """The parts that a job's spec selects."""
+    """The advantage estimator and the loss that a job's spec selects."""
 
     job: Job
     advantages: Estimator
@@ -54,7 +54,7 @@ class Algorithm:
         return list(map(_without_zero_advantages, updates)) if self.loss.needs_advantage else updates
 
     def _add_advantages(self, group: ScoredGroup) -> ScoredGroup:
-        """In place, since they are saved with the step's samples."""
+        """Gives each sequence its advantage. It does so in place, since rollouts/ saves the advantages too."""
         trajectories = trajectories_of([group])
         rewards = np.array(rewards_of(trajectories), np.float64) - length_penalties(self.job, trajectories)
         advantages = self.advantages(rewards, np.array(list(map(count_generated, trajectories)), np.float64))
@@ -65,6 +65,7 @@ class Algorithm:
         return group
 
     def _with_weights(self, episodes: list[list[TrainSequence]]) -> Update:
+        """Gives each token its weight in the loss, by the loss mask and `algorithm.loss_average`."""
         episodes = [[_with(s, loss_mask=np.False_) if self._is_masked(s.sample) else s for s in e] for e in episodes]
         counts = [sum(int(np.count_nonzero(s.column("loss_mask"))) for s in episode) for episode in episodes]
         divisors = _AVERAGES[self.job.algorithm.loss_average](counts, self.job)
@@ -85,7 +86,7 @@ def total_weight(sequences: list[TrainSequence]) -> float:
 
 
 def _without_zero_advantages(update: Update) -> Update:
-    """The few that stay get the others' weight, so the entropy is still an estimate for the whole update."""
+    """Drops most zero-advantage samples. The rest get their weight, so the entropy still covers the whole update."""
     trained = [sequence for sequence in update if sequence.columns["weights"].any()]
     zero = [sequence for sequence in trained if not sequence.columns["advantages"]]
     kept = zero[::ZERO_ADVANTAGE_STRIDE]

@@ -51,7 +51,7 @@ class Packer:
         return cls(compiled.layout.data_parallel, train.max_tokens_per_device * context, min(copies * KEY_COPY_COST, 1))
 
     def pack(self, sequences: list[TrainSequence]) -> BatchesByReplica:
-        """Every replica gets equally many micro-batches, and at least one."""
+        """Packs an update. Every replica gets equally many micro-batches, and at least one."""
         clusters, limit = self._cluster(sequences), self.budget
         if self.num_replicas > 1:
             total = sum(branch.num_tokens for cluster in clusters for branch in cluster)
@@ -63,7 +63,7 @@ class Packer:
         return [batches + [_filler(sequences[0]) for _ in range(count - len(batches))] for batches in replicas]
 
     def _cluster(self, sequences: list[TrainSequence]) -> list[_Cluster]:
-        """Sorting by prompt puts a prompt's responses side by side, and a dialogue's turns in order."""
+        """Groups the sequences that share a prefix. Sorting puts a prompt's responses and later turns together."""
         ordered = sorted(sequences, key=lambda sequence: sequence.prompt.tobytes())
         clusters = [[_Piece(len(ordered[0]), ordered[:1])]]
         for previous, sequence in pairwise(ordered):
@@ -79,7 +79,7 @@ class Packer:
         return sorted(clusters, key=lambda cluster: place[cluster[0].sequences[0]])
 
     def _deal(self, pieces: list[_Piece]) -> list[list[_Piece]]:
-        """Longest first, each to the replica with the fewest tokens so far."""
+        """Balances the pieces over the replicas: longest first, each to the one with the fewest tokens so far."""
         by_replica: list[list[_Piece]] = [[] for _ in range(self.num_replicas)]
         loads = [(0, replica) for replica in range(self.num_replicas)]
         for piece in pieces:
@@ -109,7 +109,7 @@ def _shared_length(previous: TrainSequence, sequence: TrainSequence) -> int:
 
 
 def _cut(cluster: _Cluster, limit: int) -> Iterator[_Piece]:
-    """Into pieces of at most `limit` tokens. A branch is never cut, since its last turn alone is as long."""
+    """Splits a cluster into pieces of at most `limit` tokens. A branch stays whole: its last turn alone is as long."""
     size, sequences = cluster[0]
     for num_tokens, turns in cluster[1:]:
         if size + num_tokens <= limit:

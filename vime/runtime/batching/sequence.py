@@ -35,7 +35,7 @@ class TrainSequence:
 
     @property
     def num_generated_tokens(self) -> int:
-        """Leaves out inserted text, such as a tool's reply, which is masked and has a log-probability of 0."""
+        """Counts the model's own tokens. Inserted text, such as a tool's reply, is masked and has log-probability 0."""
         has_log_prob = self.columns.get("rollout_log_probs", 0) != 0
         return int(np.count_nonzero(self.column("loss_mask") | has_log_prob))
 
@@ -72,7 +72,7 @@ def count_generated(trajectory: Trajectory) -> int:
 
 
 def samples_of_episodes(group: ScoredGroup) -> Group:
-    """Without a conversation's further branches, which repeat the first one's reply and reward."""
+    """A group's samples, without a conversation's further branches, which repeat the first one's reply and reward."""
     return [[each.sample for each in episode if each.sample.branch_cause is None] for episode in group]
 
 

@@ -1,1 +1,1 @@
-"""Rows in files as prompts, in the order that the job takes them."""
+"""Reads data files, formats their rows as prompts, and decides their order."""

@@ -69,7 +69,7 @@ def _shards(folder: Path) -> list[str]:
 
 
 def _pattern_of_split(split: str, name: str, ending: str) -> str:
-    """`name` is one of the split's files, which has the split in its own name or in a folder's."""
+    """Suggests a glob for one split. `name` is one of its files, with the split in its own name or a folder's."""
     return f"**/*{split}*{ending}" if split in Path(name).name.lower() else f"**/*{split}*/**/*{ending}"
 
 

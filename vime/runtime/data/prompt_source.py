@@ -24,7 +24,7 @@ class PromptSource:
 
     @classmethod
     def load(cls, job: Job, tokenizer: Any) -> Self:
-        """The sources go by name, so that their order in the spec changes nothing."""
+        """Loads the sources, sorted by name so that their order in the spec changes nothing."""
         return cls(job, [Dataset(job, *source, tokenizer) for source in sorted(job.sources.items())])
 
     @property
@@ -47,7 +47,7 @@ class PromptSource:
         return replace(self, position=position)
 
     def draw(self) -> Prompt:
-        """Each source goes through its own rows, and is shuffled anew when it has given them all."""
+        """Returns the next prompt. Each source goes through its own rows, and is reshuffled after each pass."""
         weights = [getattr(data.rows, "weight", None) or len(data) for data in self.datasets]
         index, num_drawn = source_at(self.position, weights)
         self.position += 1

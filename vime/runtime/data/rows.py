@@ -46,7 +46,7 @@ class Row(NamedTuple):
         raise JobError(f"{self.origin} has no {key!r}, only {names:.400}; set {setting}")
 
     def chosen_tools(self, offered: list[str]) -> list[str]:
-        """Those that its `tools` column names, or else all. It may hold names, or OpenAI's descriptions."""
+        """The tools that the row's `tools` column names, or else all. It may hold names, or OpenAI's descriptions."""
         if (listed := from_json_text(self.columns.get("tools"))) in (None, ""):
             return offered
         items = re.findall(r"[^\s,'\"\[\]]+", listed) if isinstance(listed, str) else listed

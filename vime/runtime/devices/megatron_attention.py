@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class PackedAttention(nn.Module):
-    """Tensors are [tokens, 1, heads, head_dim], and `packed_seq_params.pack` says what each token sees."""
+    """Core attention on a pack. Tensors are [tokens, 1, heads, head_dim]; `packed_seq_params.pack` is the layout."""
 
     kernel: ClassVar[Callable[..., Tensor]]  # as `Device.attention`
 

@@ -18,7 +18,7 @@ _BASE_KEY = "cluster.ports.base"
 
 
 def has_address(address: str | None) -> bool:
-    """A host's own name may resolve to any loopback address."""
+    """Whether this host has the address or name. A host's own name may resolve to any loopback address."""
     if not (address and (number := resolve(address))):
         return False
     return number in interfaces_by_address() or (number != address and number.startswith("127."))

@@ -68,7 +68,7 @@ class Audit:
         return [warning(f"{self.section}: {cause}", fix)]
 
     def _questions(self) -> Iterator[_Question]:
-        """Those of the first rows that have a short answer, and no URL in their reward."""
+        """Yields those of the first rows that have a short answer, and no URL in their reward."""
         for row in islice((row for path in as_tuple(self.rows.path) for row in rows_at(path)), NUM_ROWS):
             label = checked_label(row, self.section, self.rows)
             leaves = list(leaves_for(self.rows.reward, row.columns, row.origin))

@@ -62,6 +62,8 @@ class ActorDied(CrashError):
 
 
 class _Holder:
+    """The Ray actor behind an Actor. It holds the object, and sends the process's output to the node's log."""
+
     def __init__(self, log: str) -> None:
         self.log = log
         collect_rarely()

@@ -21,7 +21,7 @@ PROMPTS = 4  # for each engine
 RESPONSE_TOKENS = 64
 # A mean gap above this is more than rounding, by model.dtype.
 GAP_LIMITS = {"float32": 0.005, "bfloat16": 0.15}
-GROWTH = 3
+GROWTH = 3  # a gap that is this many times the first step's gets a warning
 
 Probe = dict[str, list[TrainSequence]]  # by the engine's name
 

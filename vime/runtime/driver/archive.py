@@ -30,7 +30,7 @@ class Archive:
 
     @contextmanager
     def saving(self, step: Step) -> Iterator[None]:
-        """Saves the step's samples after their training, which gives them advantages. Also if that fails."""
+        """Saves the step's samples after the block, whose training gives them advantages, even if that fails."""
         try:
             yield
         finally:

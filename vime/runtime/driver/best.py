@@ -34,7 +34,7 @@ class BestWatch:
         return bool(is_higher)
 
     def _warn_if_never_reported(self, step: Step) -> None:
-        """Lint cannot know the names of a reward function's parts."""
+        """Warns once if the metric names a part that the reward never reports. Lint cannot know those names."""
         owner, is_part, _ = self.metric.partition("reward/")
         was_measured = is_part and (owner.removesuffix("/") or "reward") in step.metrics
         if was_measured and self._highest == -math.inf and not self._has_warned:

@@ -51,7 +51,7 @@ class EngineGroup:
         """Raises when a process of an engine dies, with the end of its log."""
         failed, _ = await asyncio.wait(self._watches, return_when=asyncio.FIRST_COMPLETED)
         if len(self._watches) > len(self.actors):
-            # Ray may report a lost node only after the engine's other nodes have failed for want of it.
+            # Ray may report a lost node only after the engine's other nodes have failed without it.
             later, _ = await asyncio.wait(self._watches, timeout=_PEERS_FAIL_WITHIN_SECONDS)
             failed = {task for task in later if isinstance(task.exception(), ActorDied)} or failed
         await min(failed, key=self._watches.index)

@@ -41,7 +41,10 @@ def export(
     model: dict[str, str],
     accepts_changes: bool = False,
 ) -> int:
-    """Returns the step that was exported. `model` has the keys of the job's model that are elsewhere here."""
+    """Writes a checkpoint as a model in `folder`, and returns its step.
+
+    `model` has new values for the job's `model.*` paths, for files that have moved.
+    """
     if folder.exists() and (
         not folder.is_dir() or any(not each.name.startswith(_PARTIAL) for each in contents(folder))
     ):
@@ -82,7 +85,7 @@ def _adapters(job: Job, saved: Path) -> dict[str, Tensor]:
 
 
 def _weights(job: Job, saved: Path, adapters: dict[str, Tensor]) -> TensorStream:
-    """With LoRA, a checkpoint has only the adapters, and the rest comes from the starting weights."""
+    """Reads the trained weights. With LoRA, it merges the checkpoint's adapters into the starting weights."""
     dtype = getattr(torch, job.model.dtype)
     if job.train.lora:
         frozen = Checkpoint(_frozen_folder(job)).trained()
@@ -120,7 +123,7 @@ def _choose_step(job: Job, output: Output, step: int | str | None) -> int:
 
 
 def _as_saved(job: Job, manifest: Manifest) -> Job:
-    """The job may have been resumed with other settings since the checkpoint."""
+    """The job with the checkpoint's model settings. It may have been resumed with others since."""
     overrides: dict[str, Any] = {}
     for key, value in manifest.settings.items():
         if key.startswith(prefix := "model.config_overrides."):
@@ -143,7 +146,7 @@ def _model_files(job: Job) -> tuple[Path, str | None]:
 
 
 def _require_same_files(job: Job, manifest: Manifest) -> None:
-    """Other files would give the weights another config, tokenizer or template. A hub id counts by its name."""
+    """Checks that the model's files and the template are those that were trained with. A hub id counts by its name."""
     saved, template = manifest.settings, job.model.chat_template
     differs = {
         ("--model", "starting model"): _has_changed(saved["model.path"], job.model.path),

@@ -14,7 +14,7 @@ from vime.runtime.sample import Group, Sample, samples_of
 from vime.runtime.system.errors import JobError
 from vime.spec.models import Job
 
-FLAT_STEPS = UNTRAINED_STEPS = 3
+FLAT_STEPS = UNTRAINED_STEPS = 3  # in a row
 SHOWN_CHARACTERS, EXAMINED_GROUPS = 200, 32
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def why_not_filled(job: Job, step: int, groups: list[ScoredGroup]) -> str:
 
 
 def _cause_of_flat_groups(job: Job, groups: list[Group], best: float | None = None) -> str:
-    """`best` is the highest reward so far, if there have been lower ones."""
+    """Guesses why all samples of each prompt score alike. `best` is the highest reward so far, if any was lower."""
     by_prompt = list(map(samples_of, groups[:EXAMINED_GROUPS]))
     samples = [sample for group in by_prompt for sample in group]
     reward, *others = (source.reward for source in job.sources.values())

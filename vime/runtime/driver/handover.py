@@ -19,7 +19,7 @@ class Handover:
             await self.trainer.keep_on_device("everything")
 
     async def weights_to_engines(self, version: int) -> None:
-        """Requests in flight pause, and go on with the new weights."""
+        """Syncs the weights. Requests in flight pause, and go on with the new weights."""
         if self.is_colocated:
             await self.trainer.keep_on_device("weights")
             await self.engines.wake("weights")

@@ -23,7 +23,7 @@ class Learner:
         self._penalty_watch = PenaltyLimitWatch(compiled.job)
 
     def steps_to_do(self) -> Iterator[Step]:
-        """Each step's clock starts where the last one's stopped, so that the steps' times add up to the job's."""
+        """Yields the remaining steps. Each one's clock starts where the last one's stopped, so their times add up."""
         while not (last := self.trained).is_last:
             yield Step(last.number + 1, last.num_steps, started_at=last.ended_at or time.monotonic())
 

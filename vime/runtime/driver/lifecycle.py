@@ -67,7 +67,7 @@ async def run_job(
         with closing(archive), closing(scheduler):
             await handover.weights_to_engines(start.step)
             await _require_same_model(compiled, scheduler, handover, stop)
-            await _complete_metrics_line(learner.trained, written, evaluator, journal, stop)
+            await _complete_metrics(learner.trained, written, evaluator, journal, stop)
             saver.keep_if_best(learner.trained)
             await train(scheduler, learner, handover, saver, archive, evaluator, journal, stop)
     except JobStopped:
@@ -99,7 +99,7 @@ async def run_evaluation(inputs: Inputs, engines: EnginePool, journal: Journal, 
 
 
 def _resumed_scheduler(job: Job, inputs: Inputs, engines: EnginePool, start: Manifest) -> Scheduler:
-    """A checkpoint's samples for the next step are used only if the job has not changed since."""
+    """Builds the scheduler at `start`, with the checkpoint's samples for the next step unless the job has changed."""
     saved = Output.of(job).checkpoint(start.step)
     is_unchanged = start.step and Manifest.read(saved).accepted_changes == start.accepted_changes
     buffer = Buffer(job, start.data_position, load_lookahead(saved, start.step - 1) if is_unchanged else [])
@@ -108,6 +108,7 @@ def _resumed_scheduler(job: Job, inputs: Inputs, engines: EnginePool, start: Man
 
 
 async def _require_same_model(compiled: JobFile, scheduler: Scheduler, handover: Handover, stop: Stop) -> None:
+    """Checks that the engines and the trainer agree on the log-probabilities of a few short responses."""
     job, source = compiled.job, scheduler.source.starting_at(0)
     prompts = [source.draw().tokens for _ in range(agreement.PROMPTS)]
     drawing = agreement.draw_probe(job, handover.engines, prompts, scheduler.episodes.codec.stop_tokens)
@@ -118,9 +119,7 @@ async def _require_same_model(compiled: JobFile, scheduler: Scheduler, handover:
         await handover.weights_to_engines(handover.engines.version)
 
 
-async def _complete_metrics_line(
-    step: Step, written: Metrics, evaluator: Evaluator, journal: Journal, stop: Stop
-) -> None:
+async def _complete_metrics(step: Step, written: Metrics, evaluator: Evaluator, journal: Journal, stop: Stop) -> None:
     """Writes what metrics.jsonl lacks for the step that a start begins at: its line, or an evaluation that is due."""
     lacks_scores = evaluator.is_due(step) and any(f"eval/{name}" not in written for name in evaluator.inputs.eval_sets)
     if lacks_scores:

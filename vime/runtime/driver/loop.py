@@ -20,7 +20,10 @@ async def train(
     journal: Journal,
     stop: Stop,
 ) -> None:
-    """A stop interrupts only the waits for the engines, during which the trainer has a whole step to save."""
+    """Runs the remaining steps: generate, train, sync the weights, save and evaluate.
+
+    A stop interrupts only the waits for the engines, when the trainer has a whole step that can be saved.
+    """
     for step in learner.steps_to_do():
         with step.timing("rollout"):
             await stop.cancels(scheduler.fill())

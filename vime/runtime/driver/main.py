@@ -43,6 +43,7 @@ log = logging.getLogger("vime.driver")
 
 
 async def drive(compiled: JobFile, start: Manifest, attempt: str, stop: asyncio.Event) -> Verdict:
+    """Starts the trainer and the engines while it loads the data, and then trains or evaluates."""
     job, output = compiled.job, Output.of(compiled.job)
     log.info(f"starting {job.rollout.backend}{f' and {job.train.backend}' * job.trains} with {job.model.path}")
     trainer, servers = TrainerGroup(compiled), EngineGroup(compiled)
@@ -54,7 +55,7 @@ async def drive(compiled: JobFile, start: Manifest, attempt: str, stop: asyncio.
             await trainer.start(checkpoint)
 
     starting = asyncio.gather(servers.start(), start_trainer())
-    # Lets those calls go out. Users' hooks are imported on this thread, which the data then keeps busy.
+    # Lets Ray send those calls first, since importing the hooks and loading the data block this thread.
     await asyncio.sleep(0.1)
     inputs = Inputs.load(job)
     endpoints, _ = await starting
@@ -80,7 +81,7 @@ async def _unless_an_engine_dies(work: Coroutine[Any, Any, Verdict], servers: En
     working, watching = asyncio.create_task(work), asyncio.create_task(servers.watch())
     await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
     if working.done() and isinstance(working.exception(), CrashError):
-        await asyncio.wait([watching], timeout=5)  # a dead engine's log says more than a broken connection
+        await asyncio.wait([watching], timeout=5)  # a dead engine's log explains more than a broken connection
     if watching.done():
         working.cancel()
         await asyncio.wait([working])  # it completes a checkpoint that is being written
@@ -123,7 +124,7 @@ def _run(job_file: Path, attempt: str, terminal: TextIO) -> Verdict:
 
 
 def main() -> NoReturn:
-    """The supervisor's arguments are job.json, the attempt, and a descriptor of the terminal."""
+    """The entry point. The supervisor's arguments are job.json, the attempt's id, and a descriptor of the terminal."""
     job_file, attempt, descriptor = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
     os.set_inheritable(descriptor, False)
     terminal = io.TextIOWrapper(io.FileIO(descriptor, "w"), sys.stderr.encoding, "backslashreplace", write_through=True)

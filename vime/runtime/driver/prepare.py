@@ -55,7 +55,11 @@ def check_start(job: Job, flags: list[str], verify: Verify = lambda manifest, fo
 
 
 def prepare(job_file: Path, flags: list[str]) -> Verdict | None:
-    """A resume on several nodes changes no result yet: the driver has them verify it, and calls `finish_preparing`."""
+    """Gets the output ready for this start. Returns a verdict if the job has already finished.
+
+    A resume on several nodes changes no result yet: the driver has the nodes verify the checkpoint, and then calls
+    `finish_preparing`.
+    """
     try:
         compiled = JobFile.read(job_file)
     except JobFileError as error:
@@ -82,6 +86,7 @@ def finish_preparing(job_file: Path, verify: Verify, say: Callable[[str], None])
 
 
 def _take_effect(job: Job, job_file: Path, flags: list[str], start: Start, say: Callable[[str], None]) -> None:
+    """Makes the output match `start`: moves aside what is damaged or later, and writes the status."""
     output, step = Output.of(job), start.manifest.step
     discard_partials(output)
     for folder, why in start.damaged.items():

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    """A write takes long, so it checks before and after that no later start has taken the output over."""
+    """Saves checkpoints. Before and after each long write, it checks that no later start has taken the output over."""
 
     def __init__(
         self, job: Job, start: Manifest, trainer: TrainerGroup, scheduler: Scheduler, journal: Journal
@@ -50,7 +50,7 @@ class Saver:
             self.begin(step, is_extra=True)
 
     def prune(self) -> None:
-        """Call it at the end. The last step's score may have come after its checkpoint, and beaten an older one."""
+        """Prunes the checkpoints once more at the end, since the last step's score may have beaten an older best."""
         if self.job.checkpoint and self._best:
             self.journal.require_ownership()
             store.prune(self.output, self.job.checkpoint)
@@ -64,14 +64,14 @@ class Saver:
             written.result()
 
     async def wait_after_failure(self, step: Step) -> None:
-        """A job that fails still completes its checkpoint. The first failure stays the one to report."""
+        """Lets a failing job complete its checkpoint. It never raises, so the first failure is the one reported."""
         try:
             await self.wait(step)
         except Exception as error:
             log.warning(f"the last checkpoint was not saved: {error}")
 
     async def save_at_stop(self, step: Step) -> str:
-        """Returns what to tell the user."""
+        """Saves `step` unless it is saved already, and returns what to tell the user."""
         if not (self.job.checkpoint and step.number):
             return "nothing was saved"
         await self.wait(step)
@@ -83,7 +83,7 @@ class Saver:
         return f"step {step.number} is saved, and starting the job again resumes there{remark}"
 
     async def save_everything(self, step: Step) -> str:
-        """For a job that cannot go on, although its weights are sound. Returns what to tell the user."""
+        """Saves a checkpoint and the model for a job that cannot go on. Returns what to tell the user."""
         saved = await self.save_at_stop(step)
         if not step.number:
             return saved
@@ -115,7 +115,7 @@ class Saver:
         report_background_work_done()
 
     def _manifest(self, step: Step) -> Manifest:
-        """The position counts only rows that were trained on. A resume draws the others again."""
+        """A step's manifest. Its position counts only rows that were trained on, so a resume draws the rest again."""
         state = {"step": step.number, "data_position": self.scheduler.buffer.position, "metrics": dict(step.metrics)}
         best = {"best_basis": self._best.basis, "best_since": self._best.since} if self._best else {}
         return self.start.model_copy(update=state | best)

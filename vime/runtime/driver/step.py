@@ -51,7 +51,6 @@ class Step:
         line = {"step": self.number, **self.metrics, **({"step_seconds": round(seconds, 4)} if self.number else {})}
         groups, self.groups = self.groups, []
         if groups and seconds:
-            line["tokens_per_second"] = round(
-                self.metrics["response_tokens"] * len(trajectories_of(groups)) / seconds, 1
-            )
+            num_tokens = self.metrics["response_tokens"] * len(trajectories_of(groups))
+            line["tokens_per_second"] = round(num_tokens / seconds, 1)
         return line, list(map(samples_of_episodes, groups)), self.num_steps

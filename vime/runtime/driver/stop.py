@@ -12,7 +12,7 @@ from vime.runtime.rollout.session import CALLING_SESSION
 from vime.runtime.system.errors import JobStopped
 
 POLL_SECONDS = 0.02
-TURN_SECONDS = 0.25
+TURN_SECONDS = 0.25  # after a stop request, episodes and the driver take turns of this length
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -20,6 +20,8 @@ Ts = TypeVarTuple("Ts")
 
 @dataclass(frozen=True)
 class Stop:
+    """Lets a stop request interrupt the driver's waits."""
+
     request: asyncio.Event
     patience: float  # seconds
 
@@ -63,7 +65,7 @@ class StoppableLoop(asyncio.SelectorEventLoop):
     def call_soon(
         self, callback: Callable[[*Ts], object], *args: *Ts, context: contextvars.Context | None = None
     ) -> asyncio.Handle:
-        """Every step of a task comes through here, and the tasks that a hook creates inherit its mark."""
+        """Makes an episode's callbacks give way to a stop. The tasks that a hook creates count as its episode's."""
         if context is not None and CALLING_SESSION in context:
             return super().call_soon(self._run_in_turn, callback, args, context, context=context)
         return super().call_soon(callback, *args, context=context)

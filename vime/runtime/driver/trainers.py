@@ -49,7 +49,7 @@ class TrainerGroup:
         await self._call("keep_on_device", what)
 
     async def save(self, checkpoint: Path) -> list[dict[Path, int]]:
-        """Returns each rank's checksums."""
+        """Has each rank write its part of a checkpoint, and returns their checksums."""
         return await self._call("save", checkpoint / TRAINER)
 
     async def write_model(self, folder: Path) -> None:

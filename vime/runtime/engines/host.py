@@ -23,7 +23,7 @@ from vime.spec.planning.layout import EngineLayout
 
 
 class EngineHost:
-    """The first node of an engine runs its server. Any other runs only workers, which connect to `first_address`."""
+    """One node's process of an engine. The first node runs the server, and any other only vLLM's workers."""
 
     def __init__(
         self, compiled: JobFile, engine: EngineLayout, secret: str, node_rank: int = 0, first_address: str = ""

@@ -44,7 +44,7 @@ class DataParallelRank(Endpoint):
 
 
 class EnginePool:
-    """Use it in an `async with` block.
+    """Generates on the engines, and pauses, sleeps and wakes them. Use it in an `async with` block.
 
     Requests are routed among `replicas`: the engines, or with `data_parallel` their ranks. Each has a KV cache, and
     runs `capacity` requests at once. All other calls go to `endpoints`, and an engine passes them to all its ranks.

@@ -17,8 +17,8 @@ from vime.runtime.transports.endpoint import Endpoint
 GENERATE = "/inference/v1/generate"
 # Replaces a log-probability that rounds to 0, since in a sample 0 marks a token that no engine generated.
 CERTAIN = -1e-30
-# No correct sampler draws a token below this: with a million tokens, the chance is 2e-16. vLLM writes -9999 for -inf.
-LEAST_LOG_PROB = -50.0
+# No correct sampler draws a token below this: in a vocabulary of a million, the chance is 2e-16.
+LEAST_LOG_PROB = -50.0  # vLLM writes -9999 for -inf
 MOST_LOG_PROB = 1e-3  # 0, with room for rounding
 
 _TOKEN, _LOG_PROB = np.dtype("<i4"), np.dtype("<f4")  # both engines compute log-probabilities in float32

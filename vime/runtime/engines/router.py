@@ -31,7 +31,7 @@ Queue = OrderedDict[Request, None]
 
 
 class Router:
-    """Call `dispatch` after `submit` or `finish`. A request then waits only if every engine is full."""
+    """Queues requests until an engine has room. Call `dispatch` after each `submit` or `finish`."""
 
     def __init__(self, num_engines: int, capacity: int) -> None:
         self.capacity = capacity  # requests that one engine runs at once

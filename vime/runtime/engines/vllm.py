@@ -84,7 +84,7 @@ def _derived_arguments(job: Job, engine: EngineLayout, address: str) -> dict[str
 
 
 def _distributed_arguments(compiled: JobFile, engine: EngineLayout, address: str, node_rank: int) -> dict[str, Any]:
-    """For several nodes or data-parallel ranks. vLLM works out which ranks a node has, in the order of the nodes."""
+    """The arguments for an engine with several nodes or data-parallel ranks. vLLM assigns ranks in the nodes' order."""
     ports, data_parallel = compiled.layout.ports, compiled.job.rollout.data_parallel
     arguments: dict[str, Any] = {}
     if data_parallel > 1:

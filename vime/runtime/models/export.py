@@ -67,7 +67,7 @@ def write_model(
 
 
 def _untrained(job: Job, original: Checkpoint) -> TensorStream:
-    """Those of `model.weights`, which may have a tuned vision tower. `model.path` gives what they lack."""
+    """The weights that are not trained, such as a vision tower: from `model.weights`, or else from `model.path`."""
     if job.model.weights == job.model.path or not any(original.untrained()):
         return original.untrained()
     start = model_folder(job.model.weights)

@@ -28,7 +28,7 @@ class JsonLines(NamedTuple):
 
 
 def read_bytes(path: Path) -> bytes:
-    """Empty if there is no such file."""
+    """Reads a file, with retries. A missing one is empty."""
     return retry_storage(path, lambda: path.read_bytes() if path.exists() else b"")
 
 

@@ -48,7 +48,7 @@ _OPTIONS = {
 def write_rollouts(
     path: Path, step: int, groups: list[ScoredGroup], is_evaluation: bool = False, secrets: Sequence[str] = ()
 ) -> None:
-    """The file appears whole or not at all. The values of the variables named in `secrets` are masked in its text."""
+    """Writes a step's samples atomically. The values of the variables named in `secrets` are masked in the text."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb") as file:
@@ -105,5 +105,5 @@ def _columns(sequence: TrainSequence, secrets: Sequence[str]) -> dict[str, Any]:
 
 
 def _utf8(text: str) -> bytes:
-    """Half of a surrogate pair becomes an escape, since Parquet's text must be valid."""
+    """Encodes text for Parquet, which needs valid UTF-8. Half of a surrogate pair becomes an escape."""
     return text.encode(errors="backslashreplace")

@@ -1,1 +1,1 @@
-"""Every kind of reward, behind one interface: base.py has it, and build.py makes the scorers that a spec names."""
+"""Every kind of reward. base.py has their interface, and build.py makes the scorers that a spec names."""

@@ -1,4 +1,4 @@
-"""What every kind of reward is: a Scorer, which gives a sample a Score."""
+"""The interface of a reward: a Scorer gives a sample a Score."""
 
 import math
 import numbers
@@ -43,7 +43,7 @@ def _as_number(value: Any) -> float | None:
 
 class Scorer(ABC):
     name: str  # for messages: "the reward function my.score"
-    may_block = False  # the driver's event loop
+    may_block = False  # whether it may block the driver's event loop
 
     @abstractmethod
     async def score(self, origin: str, args: Any, sample: Sample) -> Score:

@@ -17,7 +17,7 @@ from vime.spec.models.rewards import DEFAULT_PROCESSES, FROM_AGENT, CustomReward
 
 
 class Scorers:
-    """Equal rewards share one scorer, and so its processes or connections."""
+    """Builds and owns a job's scorers. Equal rewards share one, and so its processes or connections."""
 
     def __init__(self, worker_args: Any, max_failures: float = math.inf, calls_directly: bool = False) -> None:
         """`worker_args` is a function's `args` in a worker process. `on_error` gives up at `max_failures` in a row.

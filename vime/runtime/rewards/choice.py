@@ -9,7 +9,7 @@ from vime.spec.models.rewards import FROM_AGENT, CustomReward, Reward
 
 
 def case_for(reward: CustomReward, row: dict[str, Any], origin: str) -> Reward:
-    """A spec's keys are text, so a number or a boolean is compared as JSON writes it."""
+    """The reward that a row's `by` column selects. A number or a boolean is compared as JSON writes it."""
     assert reward.by and reward.cases
     value = column_value(row, reward.by)
     if chosen := reward.cases.get(value if isinstance(value, str) else to_json_text(value)):

@@ -22,7 +22,7 @@ class _Combined(Scorer):
 
 
 class Sum(_Combined):
-    """A part's own value is reported without its weight."""
+    """A weighted sum of rewards. Each part is also reported, without its weight."""
 
     def __init__(self, reward: CustomReward, scorer_of: ScorerOf) -> None:
         self.parts = {name: scorer_of(part) for name, part in (reward.sum or {}).items()}

@@ -13,7 +13,7 @@ from vime.runtime.system.workers.pool import WorkerPool
 
 
 class ProcessScorer(Scorer):
-    """`args` is what the function gets in the workers."""
+    """Calls a reward function in a pool of workers. `args` is what the function gets there."""
 
     def __init__(self, name: str, function: str, size: int, timeout: float | None, args: Any) -> None:
         self.name, self.timeout = name, timeout

@@ -15,6 +15,7 @@ async def generate_once(args: HookArgs, sample: Sample, sampling_params: dict[st
 
 
 def generate_hook(job: Job) -> Hook:
+    """The job's generate function: the user's, or a built-in one."""
     require_free_names(job)
     if job.rollout.generate is None and job.rollout.has_conversations:
         return conversation_hook(runner_of(job))

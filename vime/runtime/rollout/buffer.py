@@ -8,7 +8,7 @@ from vime.spec.models import Job
 
 
 class Buffer:
-    """Groups leave in the order in which their prompts were drawn, and not in the order in which they finish.
+    """Gives groups out in the order in which their prompts were drawn, and not in the order in which they finish.
 
     So no step favours short responses, and `position` alone says which rows have been used. A step takes groups until
     `step_size` of them are kept for training, and the filtered ones among them come along for its metrics.
@@ -38,7 +38,7 @@ class Buffer:
         self._extend_next_step()
 
     async def wait_for_next_step(self) -> None:
-        """Returns when it is full, or has reached its limit."""
+        """Returns when the next step is full, or has reached its limit of prompts."""
         await self._is_complete.wait()
 
     def take(self) -> list[ScoredGroup]:

@@ -70,7 +70,7 @@ class Codec:
         )
 
     def decode(self, tokens: list[int], stop_tokens: Collection[int], skip_special_tokens: bool = False) -> str:
-        """Leaves out stop and padding tokens. Other special tokens stay: </think> and tool tags can be among them."""
+        """Decodes a response without its stop and padding tokens. Other special tokens stay, such as </think>."""
         written = np.fromiter(tokens, np.int64, len(tokens))
         for hidden in {*stop_tokens, self.tokenizer.pad_token_id} - {None}:
             written = written[written != hidden]

@@ -31,7 +31,7 @@ class EpisodeRunner:
         scorer = self.scorers.of(prompt.reward)
         session = Session(self.job, self.codec, self.engines, self.progress, task, prompt, scorer, index)
         CALLING_SESSION.set(session)
-        await asyncio.sleep(0)  # the event loop sees the mark from here on
+        await asyncio.sleep(0)  # from here on, StoppableLoop knows that this task is an episode's
         session_id, place = f"{task.name}, episode {index}", (index, index // task.settings.samples_per_prompt, index)
         label, metadata, messages, row = copy.deepcopy((prompt.label, prompt.metadata, prompt.messages, prompt.row))
         sample = Sample(*place, prompt.text, label, list(prompt.tokens), metadata=metadata, messages=messages)

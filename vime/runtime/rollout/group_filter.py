@@ -11,12 +11,12 @@ from vime.runtime.system.errors import JobError
 from vime.runtime.system.heartbeat import waiting_for
 from vime.spec.models import Job
 
-# Standard deviations of safety in the estimate. More wastes samples, and fewer often costs a step a further round.
+# The estimate's safety margin, in standard deviations. More wastes samples; less often needs a second round.
 MARGIN = 0.5
 
 
 class GroupFilter:
-    """Without dynamic sampling, it keeps every group."""
+    """Decides which groups are trained on, and estimates their share. Without dynamic sampling, it keeps all."""
 
     def __init__(self, job: Job, filtered_share: float = 0) -> None:
         """`filtered_share` is the previous step's."""
@@ -28,7 +28,7 @@ class GroupFilter:
         return self.function is not None and "samples" in self.function.parameters
 
     def begin_step(self, filtered_share: float) -> None:
-        """The estimate starts from the previous step's share, which counts as much as a step's size in new groups."""
+        """Resets the estimate to the previous step's share, with the weight of one step's groups."""
         self._num_judged = self.job.rollout.prompts_per_step
         self._num_kept = self._num_judged * (1 - filtered_share)
 

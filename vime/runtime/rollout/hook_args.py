@@ -23,14 +23,14 @@ _load_once = cache(load_tokenizer)
 
 
 class HookArgs:
-    """A hook may set attributes of its own. All samples share them, and vime reads none back."""
+    """A hook's `args`. A hook may set attributes of its own: all samples share them, and vime reads none back."""
 
     def __init__(self, job: Job, codec: Codec, sessions: Mapping[str | None, Session]) -> None:
         self.job, self.tokenizer, self._codec, self._sessions = job, codec.tokenizer, codec, sessions
         vars(self).update(_settings(job))
 
     def _session_of(self, sample: Sample) -> Session:
-        """A sample names its session. One that a hook built itself belongs to the episode that is calling."""
+        """Finds a sample's session. A sample that a hook built itself belongs to the calling episode."""
         return self._sessions.get(sample.session_id) or CALLING_SESSION.get()
 
     async def generate(

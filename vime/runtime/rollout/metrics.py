@@ -21,7 +21,7 @@ from vime.spec.models.inputs import EvalSet
 
 
 def rollout_metrics(job: Job, groups: list[ScoredGroup], version: int) -> Metrics:
-    """`version` is that of the weights that are about to be trained on these groups."""
+    """A step's metrics from its samples. `version` is that of the weights that are about to be trained on them."""
     trajectories = trajectories_of(groups)
     return {
         "reward": _mean_reward(groups),
@@ -60,7 +60,7 @@ def _episode_reward(episode: list[TrainSequence]) -> float:
 
 
 def _mean_reward(groups: list[ScoredGroup]) -> float:
-    """An episode counts once, however many samples it has."""
+    """The mean reward over episodes. Each counts once, however many samples it has."""
     return fmean(_episode_reward(episode) for group in groups for episode in group)
 
 
@@ -97,7 +97,7 @@ def _by_source(job: Job, groups: list[ScoredGroup]) -> Metrics:
 
 
 def _of_algorithm(job: Job, groups: list[ScoredGroup]) -> Metrics:
-    """Those of dynamic sampling and of the length penalty, if the job has them."""
+    """The metrics of dynamic sampling and of the length penalty, if the job has them."""
     metrics: Metrics = {}
     if job.algorithm.dynamic_sampling:
         metrics["filtered_groups"] = fmean(map(is_filtered, groups))

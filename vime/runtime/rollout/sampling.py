@@ -24,7 +24,7 @@ class SamplingParams(BaseModel):
     @classmethod
     def of(cls, defaults: dict[str, Any], given: dict[str, Any]) -> Self:
         given = {key: value for key, value in given.items() if value is not None}
-        if "max_tokens" in given:  # vLLM's name, which can only have been put there on purpose
+        if "max_tokens" in given:  # vLLM's name for it. The defaults never have it, so it wins
             given["max_new_tokens"] = given.pop("max_tokens")
         try:
             return cls.model_validate(defaults | given)

@@ -16,7 +16,7 @@ _ARRAY_COLUMNS = ("tokens", "loss_mask")
 
 
 class _UntokenizedSample(Sample):
-    """It is tokenized only if the reward reads its tokens, so most need no tokenizer."""
+    """A sample that is tokenized only if the reward reads its tokens, so most rewards need no tokenizer."""
 
     args: ArgsWithoutEngines
 

@@ -60,7 +60,7 @@ class Scheduler:
         self._streaming = asyncio.create_task(self._stream())
 
     def close(self) -> None:
-        """Does not wait, since a hook may ignore being cancelled."""
+        """Cancels the episodes. It does not wait, since a hook may ignore being cancelled."""
         self._streaming.cancel()
 
     @property
@@ -75,6 +75,7 @@ class Scheduler:
             raise StepNotFilled(self.buffer.next_step)
 
     def take(self) -> list[ScoredGroup]:
+        """Takes the next step's groups out of the buffer. With overlap, that lets a later step start."""
         groups, self._taken_at = self.buffer.take(), time.monotonic()
         self.steps_done += 1
         self._filter.begin_step(1 - self.buffer.step_size / len(groups))
@@ -85,21 +86,24 @@ class Scheduler:
 
     @property
     def has_lookahead(self) -> bool:
-        """With `overlap: 1`, the next step is generated alone, by one version of the weights, so it repeats exactly."""
+        """Whether the next step is generated during this one's training, as with `overlap: 1`.
+
+        One version of the weights generates all of it, so the run repeats exactly.
+        """
         return self.overlap == 1 and self.steps_done < self.num_steps
 
     @property
     def lookahead(self) -> list[ScoredGroup]:
-        """That step's groups, once all are there. A checkpoint needs them."""
+        """The groups of the step that was generated ahead, once all are there. A checkpoint stores them."""
         return self.buffer.next_step if self.has_lookahead and self.buffer.is_next_step_full else []
 
     async def finish_lookahead(self) -> float:
-        """Returns the seconds that it took to generate."""
+        """Waits for the step that is generated ahead, and returns the seconds that it took."""
         await self._wait_for_next_step()
         return round(self._delivered_at - self._taken_at, 4)
 
     async def generate(self, task: Task, prompts: Iterable[Prompt]) -> list[ScoredGroup]:
-        """Groups outside the stream, as for an evaluation. They share the limit on running episodes with it."""
+        """Generates groups outside the stream, as for an evaluation. The limit on running episodes covers both."""
         async with _task_group() as tasks:
             groups = [await self._start_group(tasks, task, prompt, index) for index, prompt in enumerate(prompts)]
         self.episodes.progress.report()
@@ -112,7 +116,7 @@ class Scheduler:
     def _has_room(self) -> bool:
         buffer, num_drawn = self.buffer, self.source.position - self.buffer.position
         num_running = num_drawn - len(buffer)
-        # Counting on all of them to pass keeps each within the admitted steps, and so within the bound on staleness.
+        # Above one step of overlap, assume that every running group passes, so that none exceeds the staleness bound.
         num_kept = buffer.num_kept + (num_running if self.overlap > 1 else self._filter.least_to_pass(num_running))
         return (
             num_kept < self._steps_admitted * buffer.step_size and num_drawn < self._steps_admitted * buffer.step_limit
@@ -126,7 +130,7 @@ class Scheduler:
         return self._first_step + steps_ahead, index
 
     async def _wait_for_next_step(self) -> None:
-        """Raises as soon as any episode has failed, even one of a later step."""
+        """Waits for the next step's groups. Raises as soon as any episode has failed, even one of a later step."""
         filling = asyncio.create_task(self.buffer.wait_for_next_step())
         self.episodes.progress.note()  # a stall from here on is the episodes', and not the trainer's
         try:
@@ -152,10 +156,11 @@ class Scheduler:
             self._streaming = asyncio.create_task(self._stream())
 
     async def _stream(self) -> None:
+        """Starts a group whenever the admitted steps have room, and puts each into the buffer when it is scored."""
         stream = asyncio.current_task()
 
         async def deliver(position: int, prompt: Prompt, episodes: list[_Running]) -> None:
-            group = await self._filtered_group(prompt, episodes)
+            group = await self._finish_group(prompt, episodes)
             if stream is self._streaming:  # a cancellation takes a moment to arrive
                 self.buffer.put(position, group)
                 self._delivered_at = time.monotonic()
@@ -187,13 +192,13 @@ class Scheduler:
         ]
         return sequences, samples if is_needed else []
 
-    async def _filtered_group(self, prompt: Prompt, episodes: list[_Running]) -> ScoredGroup:
+    async def _finish_group(self, prompt: Prompt, episodes: list[_Running]) -> ScoredGroup:
+        """Waits for a group's episodes, and marks it if dynamic sampling filters it."""
         results = [await episode for episode in episodes]
         group = [sequences for sequences, _ in results]
         samples = [each for _, episode in results for each in episode if each.branch_cause is None]
-        if not await self._filter.keeps(
-            prompt.origin, self.episodes.args, rewards_of(trajectories_of([group])), samples
-        ):
+        rewards = rewards_of(trajectories_of([group]))
+        if not await self._filter.keeps(prompt.origin, self.episodes.args, rewards, samples):
             for sequence in sequences_of([group]):
                 sequence.is_filtered = True
         return group

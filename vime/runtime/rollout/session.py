@@ -26,7 +26,7 @@ from vime.spec.models.inputs import EvalSet
 from vime.spec.models.rollout import Rollout
 
 REPORT_SECONDS = 0.2
-MAX_REWARD_DEPTH = 8  # a reward may score other samples, but not without an end
+MAX_REWARD_DEPTH = 8  # a reward may call args.score, but not recurse endlessly
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Task:
 
 
 class Progress:
-    """Tells the supervisor what a stall would be in. A report writes a file, so a burst of events makes only one."""
+    """Reports the episodes' progress to the supervisor. A report writes a file, so a burst of events makes only one."""
 
     def __init__(self, activity: Callable[[], str]) -> None:
         self._activity = activity
@@ -61,7 +61,7 @@ class Progress:
 
 class _Activity(NamedTuple):
     name: str
-    may_block: bool  # the event loop
+    may_block: bool  # whether it may block the event loop
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Session:
 
     @property
     def max_tokens(self) -> int:
-        """The engines have room for an evaluation's longer responses, and the trainer never sees those."""
+        """The limit on a sample's length. An evaluation's may be higher, since the trainer never sees its samples."""
         needed = len(self.prompt.tokens) + self.task.settings.max_response_tokens if self.task.is_evaluation else 0
         return max(self.job.rollout.max_context_tokens, needed)
 
@@ -133,7 +133,7 @@ class Session:
             _REWARD_DEPTH.reset(outer)
 
     def _give_row(self, sample: Sample) -> None:
-        """A sample that a hook has built itself belongs to the episode's row."""
+        """Gives the episode's source and row to a sample, which a hook may have built itself."""
         sample.source = self.prompt.source
         sample.row = sample.row or copy.deepcopy(self.prompt.row)
 
@@ -189,7 +189,7 @@ class Session:
         }
 
     def _next_seed(self, tokens: list[int]) -> int:
-        """A seed depends on the call's prompt, so concurrent calls may start in any order."""
+        """Derives a call's seed from its episode and its prompt, so that concurrent calls may start in any order."""
         self._calls[call := hash(tuple(tokens))] += 1
         key = ((self.job.seed, self.task.name, self.index), tokens, self._calls[call])
         return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) >> 1
@@ -217,7 +217,7 @@ _REWARD_DEPTH = ContextVar("reward depth", default=0)
 
 
 def _extend(sample: Sample, tokens: list[int], text: str, log_probs: list[float], train: bool) -> None:
-    """Makes new lists, since a shallow copy of the sample may share the old ones."""
+    """Appends tokens to a sample's response. It makes new lists, since a shallow copy may share the old ones."""
     if sample.loss_mask is not None or not train:
         mask = [1] * sample.response_length if sample.loss_mask is None else sample.loss_mask
         sample.loss_mask = [*mask, *[int(train)] * len(tokens)]

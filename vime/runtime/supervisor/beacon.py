@@ -19,7 +19,7 @@ _FILE = "head.json"
 
 
 def read_beacon(output: Path) -> dict[str, Any]:
-    """Empty if there is none. One that does not change is left from an earlier start."""
+    """Reads the head's address and token, if there are any. A file that never changes is an earlier start's."""
     try:
         return read_json(output / BEACON / _FILE)
     except PermissionError:

@@ -145,6 +145,7 @@ class Head:
         return f"{lost} lost, and {kept}"
 
     def _run_round(self) -> Verdict:
+        """Runs Ray and the driver once. Each restart is a new round."""
         try:
             self.roster.announce(round=secrets.token_hex(8))
             self.runner.check(None if self.num_restarts else self.programs.doctor, self._watch)

@@ -86,7 +86,10 @@ def _rank(config: NodeConfig) -> int:
 
 
 def _given_devices(config: NodeConfig) -> dict[str, str]:
-    """A container usually sees only its own devices, numbered from 0. Otherwise the platform lists them."""
+    """Checks that the platform has given this node enough devices, and returns the variable that lists them.
+
+    A container usually sees only its own, numbered from 0, and needs no list.
+    """
     if config.job["cluster"]["hardware"] == "cpu":
         return {}
     needed, stated = len(config.job["cluster"]["devices"]), os.environ.get("MA_NUM_GPUS", "")

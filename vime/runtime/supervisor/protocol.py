@@ -70,7 +70,7 @@ def _decode(token: str, nonce: bytes, line: bytes) -> dict[str, Any]:
 
 
 def _nonce() -> bytes:
-    """Prevents replay: each side's signature covers the other side's nonce."""
+    """A random challenge against replay: each side's signature covers the other side's nonce."""
     return secrets.token_hex(16).encode() + b"\n"
 
 

@@ -101,7 +101,7 @@ class Roster:
         return CrashError(self.config.describe_lost_node(cause, self.head.num_restarts))
 
     def _with_wrong_token(self) -> list[str]:
-        """Only a worker that has sent no valid heartbeat counts, so that no outsider can end a running job."""
+        """The workers that have only ever sent a wrong token. Others do not count, so no outsider can end a job."""
         unknown = (name for name in self.config.workers if name not in self._latest)
         hosts = {name: self.config.addresses[name] for name in unknown} if self._rejected else {}
         return [name for name, host in hosts.items() if host and _resolved(host) in self._rejected]

@@ -35,7 +35,7 @@ _FIRST_RAY_WITH_TOKENS = (2, 52)
 
 
 class NodeRunner:
-    """Every method that waits calls its `watch` argument meanwhile, which raises to interrupt the wait."""
+    """This node's processes. A method that waits keeps calling its `watch` argument, which raises to interrupt it."""
 
     def __init__(self, config: NodeConfig, ray_command: Sequence[str], release: Callable[[], None] | None) -> None:
         self.config, self.ray_command, self._release = config, ray_command, release

@@ -34,7 +34,7 @@ _LEARNING_KEYS = (
     *("rollout.top_k", "rollout.stop"),
     *("train.samples_per_update", "train.optimizer", "train.overlap"),
 )
-# What a run learnt with, if its learnt.json is older than these keys. This package cannot import the spec's defaults.
+# The values for a learnt.json that is older than these keys. This package cannot import the spec's defaults.
 _DEFAULTS_OF_LATER_KEYS = {
     "rollout.top_k": 0,
     "rollout.stop": [],

@@ -30,7 +30,7 @@ class Worker:
         self.runner, self.config, self.doctor = runner, runner.config, doctor
         self.state = protocol.WorkerState(self.config.node, self.config.digest, secrets.token_hex(8))
         self.head, self.heard_at = protocol.HeadState(), time.monotonic()
-        self.printed: tuple[str, ...] = ()  # of the head's messages
+        self.printed: tuple[str, ...] = ()  # the head's messages that are printed already
         self.num_restarts, self.is_checked = 0, False
         self.problem: JobError | None = None  # found by the heartbeat's thread
 

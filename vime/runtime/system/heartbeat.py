@@ -37,7 +37,7 @@ def report_background_work_done() -> None:
 
 @contextmanager
 def waiting_for(activity: str) -> Iterator[None]:
-    """Names what the driver waits for besides episodes, whose own reports may come later than that work's last."""
+    """Names the driver's work in this block, so that a hang is not blamed only on an episode that reported later."""
     _waits.append(activity)
     try:
         yield

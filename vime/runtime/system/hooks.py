@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def holds_another_vime(folders: Sequence[str]) -> bool:
-    """Whether `import vime` would find something else in them, such as a checkout of upstream's."""
+    """Whether these folders hold another package named vime, such as a checkout of upstream."""
     found = PathFinder.find_spec("vime", list(folders))
     return bool(found and found.origin and Path(found.origin).parent != _PACKAGE)
 
@@ -47,6 +47,8 @@ async def _nothing_to_close() -> None:
 
 @dataclass(frozen=True)
 class Hook:
+    """A user's function, or a built-in one. Whatever it raises becomes a JobError that names it and the row."""
+
     name: str  # for messages: "the reward function my.score"
     function: Callable[..., Any]
     is_built_in: bool = False  # and so known never to block the event loop

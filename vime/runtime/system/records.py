@@ -12,7 +12,7 @@ from .errors import JobError
 from .storage import StorageError, read_json, retry_storage, write_whole
 
 LOCK = ".lock"
-OWNER = ".attempt"
+OWNER = ".attempt"  # the id of the start that may write to the output
 STATUS = "status.json"
 CHECKPOINTS = "checkpoints"
 BEACON = ".head"  # under a platform, the folder in which the head tells the other nodes where it is
@@ -68,6 +68,7 @@ def _try_lock(descriptor: int, kind: int) -> bool:
 
 
 def claim(output: Path, attempt: str) -> None:
+    """Marks the output as this attempt's. An attempt is one start of the head's supervisor."""
     write_whole(output / OWNER, attempt)
 
 

@@ -1,4 +1,4 @@
-"""An output's earlier results, for both runtimes: compares their settings, finds checkpoints, moves them aside."""
+"""Finds, compares and moves aside an output's earlier results, for both runtimes."""
 
 import errno
 import json

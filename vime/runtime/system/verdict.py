@@ -1,4 +1,4 @@
-"""How a job ended, and the file through which a program of the job reports that to its supervisor."""
+"""The verdict, which says how a job ended, and the file in which a program leaves it for the supervisor."""
 
 import json
 import traceback

@@ -19,7 +19,7 @@ from vime.spec.planning.shares import Share
 class Experts:
     """One kind of matrix of a layer's routed experts, which is still spread over the ranks."""
 
-    names: Sequence[str]  # any one expert's: those of its gate and up matrices, which lie together, or of its down
+    names: Sequence[str]  # of any one expert: its fused gate and up matrices, or its down matrix
     # For each expert, its copies. A copy is the ranks that hold its parts, in the order of tensor parallelism.
     holders: Sequence[Sequence[Sequence[int]]]
     part_shape: tuple[int, ...]
@@ -103,7 +103,7 @@ def _exchange(moves: list[Move], own_part: Callable[[int], Tensor], last: Tensor
 
 
 def _joined(parts: Tensor, num_matrices: int) -> Sequence[Tensor]:
-    """Tensor parallelism splits gate and up by their rows, and down by its columns. One part is not copied."""
+    """Joins an expert's tensor-parallel parts: gate and up by rows, and down by columns. One part is not copied."""
     if num_matrices == 1:
         return [parts.transpose(0, 1).flatten(1)]
     return [matrix.flatten(0, 1) for matrix in parts.chunk(num_matrices, dim=1)]

@@ -21,14 +21,14 @@ class Adapter(nn.Module):
 
 
 def initial_a(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """peft's distribution, from the job's seed and the matrix's name, so that it is the same in every layout."""
+    """Initializes LoRA's A matrix as peft does. It is seeded by its name, so it is the same in every layout."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
     bound = shape[1] ** -0.5
     return torch.empty(shape, device="cpu").uniform_(-bound, bound, generator=generator)
 
 
 class Merging:
-    """Makes layers compute with merged weights. Their parameters keep their names, and their forward its code."""
+    """Makes layers compute with their adapters merged in, without changing their parameters' names or their code."""
 
     def __init__(self) -> None:
         self.is_on = True
@@ -48,7 +48,7 @@ class Merging:
 
     @contextmanager
     def off(self) -> Iterator[None]:
-        """The model is its frozen weights alone: the KL term's reference."""
+        """Turns the adapters off in the block. The frozen weights alone are the KL term's reference."""
         self.is_on = False
         try:
             yield

@@ -66,7 +66,7 @@ class Pack:
     def weighted_loss(
         self, loss: Loss, batch: MicroBatch, log_probs: Tensor, entropy: Tensor, context: dist.ProcessGroup | None
     ) -> tuple[Tensor, dict[str, float]]:
-        """What this rank differentiates, and its part of the metrics. Sum the gradients over ranks: do not average.
+        """Returns this rank's loss and its part of the metrics. Sum the gradients over ranks: do not average them.
 
         If the loss needs whole responses, each rank of the `context` group computes all of it, and gets the gradient
         for its own tokens.
@@ -89,7 +89,7 @@ class Pack:
         return (per_token["loss"] * weights).sum(), dict(zip(per_token, sums.tolist(), strict=True))
 
     def _whole(self, values: Tensor, size: int, context: dist.ProcessGroup | None) -> Tensor:
-        """This rank's `values` among those of the other context ranks, which have no gradient here."""
+        """Gathers the values of whole responses from the context ranks. Only this rank's own keep their gradient."""
         whole = values.new_zeros(size).index_copy(0, self.owned, values.detach())
         if context is not None:
             dist.all_reduce(whole, group=context)

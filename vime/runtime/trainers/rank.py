@@ -57,6 +57,8 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 class TrainerRank:
+    """The calls that the driver's TrainerGroup makes on every rank. Each onloads the tensors that it needs."""
+
     def __init__(self, compiled: JobFile, rank: int) -> None:
         self.compiled, self.rank = compiled, rank
 

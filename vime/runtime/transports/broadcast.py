@@ -20,7 +20,10 @@ from vime.spec.planning.shares import worker_shares
 
 
 class Broadcast(ABC):
-    """A sender is rank 0 of a group with its share's workers in all engines. A subclass supplies the collective."""
+    """Sends weights by broadcast. A subclass supplies the collective.
+
+    Each sender is rank 0 of a group that has the workers of all engines which hold the same experts.
+    """
 
     def __init__(self, compiled: JobFile, rank: int, bucket_bytes: int = BUCKET_BYTES) -> None:
         self.compiled, self.rank, self.bucket_bytes = compiled, rank, bucket_bytes

@@ -12,7 +12,10 @@ from vime.runtime.transports.vllm_api.sending import Body
 
 
 class Team:
-    """Its first rank makes the requests. They talk over a gloo group of their own, so no other rank waits."""
+    """The senders for one engine. Their first rank makes the requests.
+
+    They talk over a gloo group of their own, so no other rank waits.
+    """
 
     def __init__(self, senders: Sequence[int], rank: int) -> None:
         """`senders` has the rank that serves each of an engine's workers."""
@@ -21,7 +24,7 @@ class Team:
         self._group: Any = None
 
     def meet(self, store: dist.Store, timeout: timedelta) -> None:
-        """A team of one need not call this."""
+        """Forms the team's group. A team of one need not call this."""
         if len(self.ranks) > 1:
             own = dist.PrefixStore(f"team-{self.ranks[0]}", store)
             self._group = dist.ProcessGroupGloo(own, self.place, len(self.ranks), timeout)

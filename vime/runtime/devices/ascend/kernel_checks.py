@@ -96,7 +96,7 @@ class _Checks:
         yield self.grouped_linear(inner, hidden)
 
     def grouped_linear(self, num_inputs: int, num_outputs: int) -> FusedKernel:
-        """The first expert gets no token, so the kernel must write zeros as its gradient."""
+        """One grouped matmul. The first expert gets no token, so the kernel must write zeros as its gradient."""
         num_experts = max(self.shape.num_experts // self.parallel.expert, 1)
         chosen = torch.randint(min(1, num_experts - 1), num_experts, (self.num_tokens * self.top_k,))
         counts = torch.bincount(chosen, minlength=num_experts)

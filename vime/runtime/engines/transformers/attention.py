@@ -13,7 +13,7 @@ GROUPED_ATTENTION = "vime_grouped"
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, scaling: float, **unused: Any
 ) -> tuple[Tensor, None]:
-    """Tensors are [batch, heads, tokens, head_dim]. No mask means plain causal attention."""
+    """transformers' attention interface. Tensors are [batch, heads, tokens, head_dim], and no mask means causal."""
     num_rows, num_heads, num_tokens, head_dim = query.shape
     if num_tokens == 1:  # the query heads of one key head are treated as its tokens
         query = query.reshape(num_rows, key.size(1), -1, head_dim)

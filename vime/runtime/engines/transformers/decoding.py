@@ -61,7 +61,7 @@ class Batch:
         self.drop_cache()
 
     def drop_cache(self) -> None:
-        """The next step computes it again, with the weights that the model has then."""
+        """Drops the KV cache. The next step computes it again, with the weights that the model has then."""
         self.cache: Any = None
         self.mask = torch.ones(1, 0, dtype=torch.bool)  # [rows, cached tokens], false for padding
         for sequence in self.sequences:

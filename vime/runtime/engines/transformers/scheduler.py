@@ -15,7 +15,7 @@ QUIET_SECONDS = 0.02
 
 
 class BatchScheduler:
-    """With `is_continuous`, requests join a running batch (continuous batching). Otherwise they wait for its end.
+    """Runs the decoding loop. With `is_continuous`, requests join a running batch, or else they wait for its end.
 
     Rounding depends on a batch's members, so only whole batches give the same last bits in every run.
     """

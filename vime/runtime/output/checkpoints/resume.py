@@ -37,6 +37,7 @@ class Start:
 def decide(
     job: Job, *, is_fresh: bool, accepts_changes: bool, is_restart: bool, verify: Verify, from_step: int | None = None
 ) -> Start:
+    """Returns where the job starts: at step 0, at its newest sound checkpoint, or at `from_step`. Raises a refusal."""
     output, now = Output.of(job), _Comparison(job)
     if is_fresh and not is_restart:
         return Start(Manifest(settings=now.settings))
@@ -132,7 +133,7 @@ class _Comparison:
         return saved.with_changes(changes).model_copy(update={"settings": self.settings})
 
     def _has_used_its_epochs(self, saved: Manifest) -> bool:
-        """With dynamic sampling, the length follows the rows that are left, so `require_length` never refuses."""
+        """Whether dynamic sampling has no rows left. Its length follows those rows, so `require_length` cannot tell."""
         is_estimated = self.job.algorithm.dynamic_sampling and self.job.train.epochs
         return bool(is_estimated) and self.num_steps(saved) == saved.step
 
@@ -178,7 +179,7 @@ def _going_back(output: Output, now: _Comparison, step: int, accepts_changes: bo
 
 
 def _require_no_training(output: Output) -> None:
-    """An evaluation would move the output's results aside."""
+    """Refuses an evaluation-only job in the output of a training run, whose results it would move aside."""
     if saved_checkpoints(output) or output.model.exists() or any(line["step"] for line in read_metrics(output.metrics)):
         raise JobError(
             f"{output.root} holds a training run, and with train.steps: 0 this job only evaluates; give it another name"

@@ -12,7 +12,7 @@ from vime.runtime.system.results import checkpoints_by_step, move, new_aside_fol
 
 
 def rewind(output: Output, step: int) -> Path | None:
-    """Returns the folder that has the later results, or None if there were none."""
+    """Moves the results after `step` aside. Returns their new folder, or None if there were none."""
     later = [folder for number, folder in checkpoints_by_step(output.root).items() if number > step]
     if not (later or any(line["step"] > step for line in read_metrics(output.metrics))):
         return None
@@ -32,7 +32,7 @@ def rewind(output: Output, step: int) -> Path | None:
 
 
 def set_later_rollouts_aside(output: Output, step: int) -> None:
-    """At a resume, so that a query of the folder never mixes two attempts at one step."""
+    """Moves the rollouts after `step` to superseded/ at a resume, so that no query mixes two runs of one step."""
     for path in _after(output.rollouts, step):
         (folder := output.rollouts / "superseded").mkdir(exist_ok=True)
         path.replace(folder / path.name)

@@ -66,7 +66,7 @@ def changed_settings(saved: dict[str, Any], now: dict[str, Any], job: Job) -> li
     """A line for each difference. `now` is `learning_settings(job)`."""
     saved = _defaults_of_later_keys(saved, job) | saved
     unchanged = [key for key in _MODEL_KEYS if key in saved and key in now and is_same_content(saved[key], now[key])]
-    # One call of the engine never reaches the default limit, which moves with eval.max_response_tokens.
+    # A single-turn episode never reaches the default limit, which moves with eval.max_response_tokens.
     if not job.rollout.is_multi_turn and has_default_context(job):
         unchanged.append(CONTEXT)
     return differences(saved | {key: now[key] for key in unchanged}, now)

@@ -56,7 +56,7 @@ class Rollouts:
         return cls(files)
 
     def steps_of(self, eval_set: str | None, last_step: int) -> list[int]:
-        """A resume can leave files of steps that are yet to be made again."""
+        """The steps that have a file, up to `last_step`. A resume can leave files of later ones."""
         return sorted(step for name, step in self.files if name == eval_set and step <= last_step)
 
     def read(self, eval_set: str | None, step: int, columns: list[str]) -> Any:
@@ -119,7 +119,7 @@ def _from_rollouts(table: Any, is_asked_for: bool) -> ShownStep:
 
 
 def without_further_branches(table: Any) -> Any:
-    """For statistics, in which an episode counts once."""
+    """Keeps each episode's first branch, so that statistics count it once."""
     return table.filter(table["branch_cause"].is_null())
 
 
@@ -149,16 +149,15 @@ def _from_samples(path: Path, problems: list[str]) -> list[ShownGroup]:
 
 
 def _shown_group(rows: list[JsonObject], size: int, limit: int) -> ShownGroup:
-    """Of a larger group, it keeps the best, the worst and some between them, each with its first few branches."""
+    """Chooses a group's samples to show: the best, the worst and some between, each with its first few branches."""
     trajectories: list[list[JsonObject]] = []
     for row in rows:
         if not (row.get("branch_cause") and trajectories):
             trajectories.append([])
         trajectories[-1].append(row)
     rewards = [first["reward"] for first, *_ in trajectories if is_number(first.get("reward"))]
-    ranked = (
-        sorted(trajectories, key=lambda each: -each[0]["reward"]) if len(rewards) == len(trajectories) else trajectories
-    )
+    are_all_scored = len(rewards) == len(trajectories)
+    ranked = sorted(trajectories, key=lambda each: -each[0]["reward"]) if are_all_scored else trajectories
     prompts = [str(row.get("prompt")) for row in rows]
     # An episode of several agents has several prompts, and each is shown.
     prompt_limit = limit if len(set(prompts)) == 1 else limit // 3
@@ -201,7 +200,7 @@ def _role_and_text(message: JsonObject) -> tuple[str, str]:
 
 
 def shortened(value: Any, limit: int) -> str:
-    """Keeps the beginning, and twice as much of the end, where the answer is."""
+    """Cuts the middle out of a long text. It keeps twice as much of the end, where the answer is."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if len(text) <= limit:
         return text

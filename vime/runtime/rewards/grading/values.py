@@ -57,7 +57,7 @@ def expression(text: str) -> Expression | None:
 
 
 def _shape(text: str) -> tuple[str, list[Expression]]:
-    """Puts a placeholder for each number and variable.
+    """Replaces each number and variable with a placeholder, and returns that text with their values.
 
     The parser would round decimals, fold case, and read 2(3) as 5 and n(n+1) as a call. It is also slow, and
     many answers have the same shape.

@@ -34,7 +34,7 @@ class AgentRunner:
         self._fallback = None if on_error == "fail" else Fallback(self.name, on_error, samples_per_step(job))
 
     async def run(self, conversation: Conversation) -> Score | None:
-        """Returns the agent's own reward, if it gives one."""
+        """Runs the agent for one episode, and returns its own reward, if it gives one."""
         queue = nullcontext() if conversation.session.task.is_evaluation else self._training_slots
         async with queue, self._pool.worker() as worker, self.server.open(conversation) as caller:
             try:
@@ -79,6 +79,7 @@ class AgentRunner:
         return outcome.score
 
     def _score_failure(self, conversation: Conversation, error: JobError) -> Score | None:
+        """Scores a failed episode with `on_error`, or raises. With None, the job's reward scores its last reply."""
         is_too_long = conversation.has_met_full_context and _is_full_context(error)
         conversation.is_truncated |= is_too_long
         if (refusal := conversation.refusal) and str(refusal) not in str(error):
@@ -92,6 +93,6 @@ class AgentRunner:
 
 
 def _is_full_context(error: JobError) -> bool:
-    """Whether the agent died of that error, and not of a later one. A command's is in its quoted stderr."""
+    """Whether the agent's last error was a full context. A command's errors are in its quoted stderr."""
     first_line, last_exception = str(error).partition("\n")[0], str(error).rpartition("Traceback (most recent")[2]
     return "was killed" not in first_line and bool(_FULL_CONTEXT.search(last_exception))

@@ -29,7 +29,7 @@ class Conversation:
         self._num_calls = 0
 
     async def context_of(self, request: ChatRequest) -> Context:
-        """Raises ApiError for a call that cannot be answered."""
+        """Tokenizes a request, and finds the turn that it continues. Raises ApiError if it cannot be answered."""
         if self._num_calls + request.n > MAX_CALLS:
             raise ApiError(f"An episode may call the model {MAX_CALLS} times", "too_many_calls")
         if request.tools and not self.template.parser:
@@ -51,7 +51,7 @@ class Conversation:
         return context
 
     async def answer(self, request: ChatRequest, context: Context) -> list[Turn]:
-        """One turn for each choice. A call that is cancelled leaves none."""
+        """Generates one turn for each choice. A call that is cancelled leaves none."""
         given = self.session.sampling_params
         limit = min(filter(None, [given["max_new_tokens"], request.max_tokens, request.max_completion_tokens]))
         params = SamplingParams.of(given, {"max_new_tokens": limit, "stop": [*given.get("stop", ()), *request.stop]})
@@ -93,7 +93,7 @@ class Conversation:
         return samples
 
     def _sample_of(self, branch: list[Turn]) -> Sample:
-        """The turns before a branch are only its prompt, since another branch trains on them."""
+        """Builds a branch's sample. The turns before it are only its prompt, since another branch trains on them."""
         parts = [(branch[0].completion.tokens, branch[0].completion.log_probs, 1)]
         for turn in branch[1:]:
             parts.append((turn.context.tokens, [0.0] * len(turn.context.tokens), 0))
@@ -117,7 +117,7 @@ class Conversation:
             raise ApiError(str(error), param="messages") from None
 
     def _without_second_stop(self, parent: Turn, tokens: list[int]) -> list[int]:
-        """The template ends each reply with a stop token, at most after a space. The model may have written one."""
+        """Drops the stop token that the template writes after a reply, if the model has written one itself."""
         stops = self.session.codec.stop_tokens_after(tokens)
         if parent.completion.tokens[-1] not in stops:
             return tokens

@@ -62,7 +62,7 @@ class Caller:
 
 
 class ChatServer:
-    """It starts with the first episode."""
+    """The HTTP server that all episodes share. It starts with the first."""
 
     def __init__(self, model: str) -> None:
         self.model = model
@@ -73,7 +73,7 @@ class ChatServer:
 
     @asynccontextmanager
     async def open(self, conversation: Conversation) -> AsyncIterator[Caller]:
-        """When the block ends, the key is no longer valid, and its calls are cancelled."""
+        """Gives an episode an API key. When the block ends, the key expires and its calls are cancelled."""
         async with self._starting:
             self._runner = self._runner or await self._start()
         (address, port), key = self._runner.addresses[0], f"vime-{secrets.token_hex(16)}"

@@ -155,7 +155,10 @@ def program_of(job: Job) -> FunctionAgent | CommandAgent:
 
 
 def environment_of(job: Job) -> dict[str, str]:
-    """A function has the driver's variables, as any hook does. Neither kind gets the keys of Ray or the engines."""
+    """The agent's environment: a function gets the driver's, and a command only a few safe variables.
+
+    Neither gets the keys of Ray or the engines.
+    """
     is_function, named = bool(job.rollout.agent and job.rollout.agent.function), {*job.env, *job.secrets}
     withheld = {name for name in RUN_TIME_VARIABLES if re.search("AUTH|SECRET|KEY", name)}
     kept = {

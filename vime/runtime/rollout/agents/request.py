@@ -70,7 +70,7 @@ class _StreamOptions(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """Its fields are the parameters that are honoured."""
+    """A Chat Completions request. Its fields are the parameters that vime honours."""
 
     model_config = ConfigDict(extra="allow")
 

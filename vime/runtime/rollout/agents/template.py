@@ -36,7 +36,7 @@ class Reply:
 
     @property
     def message(self) -> dict[str, Any]:
-        """As a template takes it, with each call's arguments as a map."""
+        """The reply as a chat message for a template, with each call's arguments as a map."""
         calls = [
             {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call, call_id in zip(self.calls, self.call_ids, strict=True)
@@ -46,7 +46,10 @@ class Reply:
         return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}
 
     def is_repeated_by(self, message: dict[str, Any]) -> bool:
-        """Clients trim the text, restore the stop text, and drop or move the thinking. None of that is an edit."""
+        """Whether a client has sent this reply back unedited.
+
+        It may trim the text, restore the stop text, and drop or move the thinking.
+        """
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
         reasoning, content = message.get("reasoning_content", "").strip(), message["content"]
         if self.reasoning is not None and content.lstrip().startswith("<think>"):
@@ -71,7 +74,7 @@ class Template:
         self.has_thinking, self._has_developer = "</think>" in source, "developer" in source
 
     def opening(self, request: ChatRequest) -> str:
-        """The whole prompt."""
+        """Renders the whole prompt of a request that continues no earlier turn."""
         return self._render(request.messages, request.tools, request.chat_template_kwargs)
 
     def continuation(self, request: ChatRequest, num_known: int) -> str | None:
@@ -92,7 +95,10 @@ class Template:
         return after if marker and (len(others) == len(new) or around_reply(others)[0] == before) else None
 
     def read(self, text: str, request: ChatRequest, is_thinking: bool, number: int) -> Reply:
-        """`is_thinking` says that the prompt has opened <think>. `number` makes the calls' ids unique."""
+        """Parses a reply into its thinking, its text and its tool calls.
+
+        `is_thinking` says that the prompt has opened <think>. `number` makes the calls' ids unique.
+        """
         end, stop = min(((text.find(each), each) for each in request.stop if each in text), default=(len(text), ""))
         text, reasoning, calls = text[:end], None, list[ToolCall]()
         if self.has_thinking and (is_thinking or text.lstrip().startswith("<think>")):
@@ -104,7 +110,7 @@ class Template:
 
     @cached_property
     def parser(self) -> Parser | None:
-        """The one that reads a call back as this template writes it."""
+        """The parser for this template's format of tool calls, if there is one. Each is tried on a rendered call."""
         call = ToolCall("probe_tool", {"x": 7})
         try:
             is_described = call.name in self._render([{"role": "user", "content": "?"}], [_PROBE_TOOL], {})

@@ -87,7 +87,7 @@ def _from_xml(body: str, tools: Tools) -> ToolCall:
 
 
 def _typed(text: str, schema: Any) -> Any:
-    """That format writes all values as text, so the tool's schema says which are not."""
+    """Converts a parameter to the type that the tool's schema gives it. The XML format writes all values as text."""
     choices = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
     if not any(choices) or any("string" in choice.get("type", "") for choice in choices):
         return text

@@ -23,7 +23,7 @@ from vime.runtime.system.nested import as_json
 from vime.spec.models import Job
 
 MAX_THREADS = 256
-_GIVEN_BY_VIME = "sample"  # a parameter that the model is not told of
+_GIVEN_BY_VIME = "sample"  # a tool's parameter that is hidden from the model
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Tool:
         self.description = {"type": "function", "function": function}
 
     def _fields(self, described: dict[str, str]) -> dict[str, Any]:
-        """Under aliases, since pydantic reserves names such as `schema`."""
+        """The tool's parameters as pydantic fields, under aliases: pydantic reserves names such as `schema`."""
         hints, fields = get_type_hints(self.hook.function, include_extras=True), {}
         for name, parameter in self.hook.parameters.items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
@@ -66,18 +66,18 @@ class Tool:
         return fields
 
     def checked(self, arguments: dict[str, Any], sample: Sample) -> dict[str, Any]:
-        """Raises ValidationError."""
+        """Validates the model's arguments, and adds the sample if the tool takes it. Raises ValidationError."""
         valid = self._arguments.model_validate(arguments)
         values = {field.removeprefix("field_"): getattr(valid, field) for field in valid.model_fields_set}
         return values | ({_GIVEN_BY_VIME: sample} if _GIVEN_BY_VIME in self.hook.parameters else {})
 
 
 class _CallFailed(Exception):
-    """Its text goes to the model."""
+    """A tool call has failed. The text goes to the model as the tool's reply."""
 
 
 class _Raised(Exception):
-    """Its cause is a tool's exception."""
+    """Carries a tool's StopIteration out of its thread."""
 
 
 def _as_text(result: Any) -> str:
@@ -97,7 +97,7 @@ class ToolLoop:
         return {name: self.tools[name] for name in Row(prompt.origin, prompt.row).chosen_tools(list(self.tools))}
 
     async def run(self, conversation: Conversation) -> None:
-        """Ends at a reply without a call, or at a limit."""
+        """Calls the model and its tools in turn, until a reply has no call or a limit is reached."""
         prompt, messages = conversation.session.prompt, list(conversation.sample.messages)
         tools = self.tools_for(prompt)
         descriptions = [tool.description for tool in tools.values()]
@@ -143,7 +143,7 @@ class ToolLoop:
                 raise _CallFailed(f"{type(cause).__name__}: {cause}") from None
 
     async def _call(self, function: Any, arguments: dict[str, Any]) -> Any:
-        """A plain function runs in a thread, so that it holds up no other episode."""
+        """Calls a tool. A plain function runs in a thread, so that it holds up no other episode."""
 
         def call_plain() -> Any:
             try:

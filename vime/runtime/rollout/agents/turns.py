@@ -80,7 +80,7 @@ class TurnTree:
         return turn
 
     def branches(self) -> Iterator[list[Turn]]:
-        """Each is a turn that begins one, its first child, and so on. So every turn is in exactly one."""
+        """Yields the branches, each of which follows first children down to a leaf. Every turn is in exactly one."""
         for turn in self.turns:
             if turn.branch_cause or turn.number == 1:
                 branch = [turn]

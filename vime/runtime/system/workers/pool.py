@@ -70,7 +70,7 @@ class Worker:
             self.writer.transport.get_extra_info("socket").shutdown(socket.SHUT_WR)
 
     async def end(self) -> None:
-        """Returns when the keeper has done so."""
+        """Kills the worker and all that it has started, and waits until they are gone."""
         self.hang_up()
         with contextlib.suppress(OSError):
             await self.reader.read()

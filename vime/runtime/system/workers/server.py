@@ -30,6 +30,8 @@ READY, PAUSE_CLOCK, RESUME_CLOCK = "ready", "pause", "resume"
 
 
 class Setup(NamedTuple):
+    """The first message to a worker: how to load its function."""
+
     load: Callable[[], Callable[[str, Any], Any]]
     import_path: list[str]
 
@@ -82,6 +84,7 @@ def _run_and_exit(run: Callable[[socket.socket], None], connection: socket.socke
 
 
 def _keep(connection: socket.socket) -> None:
+    """Runs a keeper: forks the worker, and kills all its descendants when it exits or the driver disconnects."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     adopt_orphans()  # so that not even a daemon escapes
     if not (worker := os.fork()):
@@ -102,6 +105,7 @@ def _keep(connection: socket.socket) -> None:
 
 
 def _work(connection: socket.socket) -> None:
+    """Runs a worker: loads the function, and then answers one call after another."""
     os.setpgid(0, 0)  # a function that signals its own group must not reach the keepers
     logging.basicConfig(format="%(message)s")
     stream = connection.makefile("rb")

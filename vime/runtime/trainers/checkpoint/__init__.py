@@ -21,7 +21,10 @@ from vime.runtime.trainers.checkpoint.writer import Writer
 def save_blocks(
     blocks: list[Block], folder: Path, read: Callable[[Tensor], Tensor], group: ProcessGroup
 ) -> dict[Path, int]:
-    """Returns the CRC-32 of this rank's file. `read` copies a block to the host, and `group` carries the plans."""
+    """Writes this rank's blocks, and returns its file's CRC-32.
+
+    `read` copies a block to the host, and the ranks exchange their plans over `group`.
+    """
     writer = Writer(folder)
     try:
         save({}, storage_writer=writer, planner=SavePlanner(blocks, read), process_group=group)

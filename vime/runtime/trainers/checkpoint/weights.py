@@ -117,13 +117,13 @@ def _in_a_layer(reader: _Reader, key: str, place: tuple[int, ...], prefix: str, 
 
 
 def _mlp(prefix: str, name: str, tensor: Tensor) -> TensorStream:
-    """The first matrix is the gate's rows, and then those of the up projection."""
+    """Splits an MLP's matrix into Hugging Face's. linear_fc1 has the gate's rows, and then the up projection's."""
     parts = ["gate_proj", "up_proj"] if name.endswith("linear_fc1.weight") else ["down_proj"]
     return zip((f"{prefix}{part}.weight" for part in parts), tensor.chunk(len(parts)), strict=True)
 
 
 def _qkv(prefix: str, kind: str, tensor: Tensor, config: Any) -> TensorStream:
-    """The rows go by key-value head: those of its query heads, of its key and of its value."""
+    """Splits Megatron's fused QKV. For each key-value head, it has the rows of its queries, its key and its value."""
     num_groups = config.num_key_value_heads
     heads = [config.num_attention_heads // num_groups, 1, 1]
     parts = tensor.unflatten(0, (num_groups, sum(heads), -1)).split(heads, dim=1)

@@ -13,7 +13,7 @@ from vime.runtime.trainers.fsdp.shards import ShardedWeight, shard_length
 
 
 def export(weights: Iterable[ShardedWeight], device: torch.device, copy: bool) -> Export:
-    """With `copy`, no result is a view of a parameter, which offloading frees."""
+    """Yields the gathered weights. With `copy`, no result is a view of a parameter, which offloading frees."""
     for weight in weights:
         if is_stack(weight.name):
             yield _experts(weight, device)
@@ -23,7 +23,7 @@ def export(weights: Iterable[ShardedWeight], device: torch.device, copy: bool) -
 
 @torch.no_grad()
 def _experts(weight: ShardedWeight, device: torch.device) -> Experts:
-    """A stack's rows are experts, so each is whole on one rank."""
+    """Describes a sharded stack of experts. Its rows are experts, so each is whole on one rank."""
     shard, length = weight.shard(), shard_length(weight.shape[0])
     return Experts(
         names=expert_matrices(weight.name, 0),

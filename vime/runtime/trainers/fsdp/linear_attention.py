@@ -1,4 +1,4 @@
-"""Runs transformers' linear attention (Gated DeltaNet) on a pack. On its own, it would run on across samples.
+"""Runs transformers' linear attention (Gated DeltaNet) on a pack. Unchanged, it would mix the samples.
 
 Only its convolution and its recurrence mix tokens. Both run on each segment behind its prefix, and split their
 heads over the Ulysses group as full attention does.
@@ -27,7 +27,7 @@ class PackedLinearAttention:
             layer.chunk_gated_delta_rule = partial(self._recur, layer.chunk_gated_delta_rule)
 
     def _convolve(self, x: Tensor, weight: Tensor, **unused: Any) -> Tensor:
-        """`x` is [1, channels, tokens], and `weight` is [channels, kernel size]."""
+        """The causal convolution. `x` is [1, channels, tokens], and `weight` is [channels, kernel size]."""
         taps = weight.chunk(self.ulysses.size)[self.ulysses.rank].float().T[..., None]
 
         def convolve(segment: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class PackedLinearAttention:
         return self._by_segment(convolve, x.permute(2, 1, 0)).permute(2, 1, 0)
 
     def _recur(self, rule: Callable[..., Any], *qkv: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
-        """`qkv` are [1, tokens, heads, head_dim], and the two gates are [1, tokens, heads]."""
+        """The gated delta rule. `qkv` are [1, tokens, heads, head_dim], and the gates are [1, tokens, heads]."""
 
         def recur(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -> Any:
             gates = {"g": g[None, ..., 0], "beta": beta[None, ..., 0]}
@@ -49,7 +49,10 @@ class PackedLinearAttention:
         return self._by_segment(recur, *inputs)[None], None
 
     def _by_segment(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Inputs and result are [this rank's tokens, heads, head_dim]. A segment keeps its own tokens' results."""
+        """Applies `function` to each segment with its prefix, and keeps the results of the segment's own tokens.
+
+        Inputs and result are [this rank's tokens, heads, head_dim].
+        """
         pack, split = self.pack, self.ulysses.split_heads
         segments = zip(
             *(split(x).index_select(0, pack.key_places).split(pack.key_lengths) for x in inputs), strict=True

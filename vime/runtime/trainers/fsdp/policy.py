@@ -51,7 +51,10 @@ AttentionInterface.register("vime_packed", _attention)
 
 
 class Policy(nn.Module):
-    """With `lora`, the model's own weights are frozen and kept in the job's dtype. Otherwise they are in float32."""
+    """A transformers model that gives a pack's log-probabilities.
+
+    With `lora`, its own weights are frozen and kept in the job's dtype. Otherwise they are in float32.
+    """
 
     def __init__(self, job: Job, device: Device, ulysses: Ulysses, lora: Lora | None) -> None:
         super().__init__()
@@ -94,7 +97,7 @@ class Policy(nn.Module):
         }
 
     def adapters(self) -> dict[str, Tensor]:
-        """Their matrices, under peft's names."""
+        """The LoRA matrices, under peft's names."""
         factors: dict[str, Tensor] = {}
         for path, adapter in self.lm.named_modules():
             if isinstance(adapter, Adapter):
@@ -103,6 +106,7 @@ class Policy(nn.Module):
         return factors
 
     def weights(self) -> list[ShardedWeight]:
+        """The tensors that a weight sync sends, with any adapters merged in."""
         adapters = self.adapters()
         return [
             ShardedWeight(
@@ -159,7 +163,7 @@ def _configure(config: Any, job: Job) -> None:
             hint = f"did you mean {close}{where}?" if close else "remove it"
             raise JobError(f"train.backend_args.{name} is not in the model's config; {hint}")
         setattr(config, name, value)
-    config.pad_token_id = None  # otherwise its embedding gets no gradient, though it often ends each turn
+    config.pad_token_id = None  # or its embedding gets no gradient, though that token often ends each turn
 
 
 @torch.no_grad()

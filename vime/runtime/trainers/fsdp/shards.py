@@ -34,7 +34,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def gathered(parameter: Tensor, device: torch.device) -> Tensor:
-    """A small parameter whole, on every rank."""
+    """All-gathers a small parameter on every rank."""
     whole = torch.zeros(parameter.shape, dtype=parameter.dtype, device=device)
     whole[own_rows(len(parameter))] = local(parameter)
     dist.all_reduce(whole)

@@ -22,7 +22,7 @@ class Ulysses:
         self.group = dist.new_subgroups(size)[0] if size > 1 else None
 
     def pack(self, batch: MicroBatch, device: torch.device) -> Pack:
-        """A rank holds one slice of the tree, and its attention sees all of it."""
+        """Builds this rank's pack. It holds one slice of the prefix tree, and its attention sees all of it."""
         tree = PrefixTree(batch)
         tree.pad(-tree.length % self.size)
         return Pack.of(tree, np.arange(tree.length).reshape(self.size, -1)[self.rank], tree.segments, device)
@@ -37,6 +37,7 @@ class Ulysses:
         return parts.flatten(0, 1)
 
     def split_tokens(self, tensor: Tensor) -> Tensor:
+        """The inverse of `split_heads`."""
         if self.group is None:
             return tensor
         parts: Tensor = _AllToAll.apply(tensor.unflatten(0, (self.size, -1)), self.group)

@@ -31,12 +31,12 @@ class FusedAdapter(nn.Module):
         self.parts = nn.ModuleList(Adapter(tuple(shapes[name]), lora.rank) for name in self.modules_adapted)
 
     def factors(self) -> Iterator[tuple[str, Tensor]]:
-        """Under peft's names."""
+        """Yields the A and B matrices, under peft's names."""
         for module, part in zip(self.modules_adapted, self.parts, strict=True):
             yield from zip(factor_names(module), part.parameters(), strict=True)
 
     def forward(self, weight: Tensor) -> Tensor:
-        """Merges them into this rank's shard of the layer's weight."""
+        """Merges the adapters into this rank's shard of the layer's weight."""
         parts: dict[str, Any] = dict(zip(self.modules_adapted, self.parts, strict=True))
         a = torch.cat([part.a for part in parts.values()])
         blocks = (parts[name].b if name in parts else a.new_zeros(size, 0) for name, (size, _) in self.shapes.items())
@@ -67,7 +67,7 @@ def add_adapters(model: Any, original: HuggingFaceWeights, lora: Lora, seed: int
 
 
 def _sum_over_tensor_ranks(gradient: Tensor) -> Tensor:
-    """Each has a part of it. Megatron's own sum silently skips a gradient that is not contiguous, as these are."""
+    """All-reduces an adapter's gradient. Megatron's own sum silently skips it, since it is not contiguous."""
     total = gradient.clone(memory_format=torch.contiguous_format)
     if (group := parallel_state.get_tensor_model_parallel_group()).size() > 1:
         dist.all_reduce(total, group=group)
@@ -75,7 +75,7 @@ def _sum_over_tensor_ranks(gradient: Tensor) -> Tensor:
 
 
 def _own_rows(sizes: list[int], num_own_rows: int, num_key_heads: int) -> Tensor:
-    """Where the rows of this rank's shard are, among those of the fused matrices one after the other."""
+    """The indices of this rank's rows of a fused layer, in the concatenation of its Hugging Face matrices."""
     num_ranks = sum(sizes) // num_own_rows  # 1 if the layer is not split by its outputs
     # q, k and v alternate by key-value head. gate and up alternate by rank.
     num_groups = num_key_heads if len(sizes) == 3 else num_ranks
@@ -102,7 +102,7 @@ def adapter_slices(model: Any) -> list[ParameterSlice]:
 
 
 def gather_adapters(model: Any) -> dict[str, Tensor]:
-    """Those of all stages, on the host."""
+    """Gathers the adapters of all pipeline stages, on the host."""
     stages = parallel_state.get_pipeline_model_parallel_group()
     gathered: list[Any] = [None] * stages.size()
     own = {name: factor.detach().to("cpu", copy=True) for name, factor in _factors(model).items()}

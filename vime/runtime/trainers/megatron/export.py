@@ -23,7 +23,7 @@ class _Held(NamedTuple):
 
 
 def export(tasks: list[Any], vocab_size: int, copy: bool) -> Export:
-    """With `copy`, no result is a view of the buffer that holds the weights, which offloading frees."""
+    """Yields the gathered weights. With `copy`, no result is a view of the weights' buffer, which offloading frees."""
     stacks: dict[str, dict[int, Any]] = defaultdict(dict)  # the tasks of this rank's own experts
     for task in tasks:
         if stack := _stack_of(task):

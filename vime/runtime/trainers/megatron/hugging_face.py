@@ -24,6 +24,8 @@ BY_VOCABULARY = (EMBEDDING, OUTPUT)
 
 
 class HuggingFaceWeights:
+    """A folder of Hugging Face weights, with Bridge's mappings between their names and Megatron's."""
+
     def __init__(self, folder: Path, shape: Architecture, config: Any) -> None:
         self.folder, self.shape, self.config = folder, shape, config
         self.shapes = {weight.name: list(weight.shape) for weight in all_weights(shape)}

@@ -11,7 +11,7 @@ from vime.spec.families.deepseek_v3 import LATENT_NORM_EPS
 
 
 def mixed_layers(config: Any) -> Any:
-    """Bridge would choose layers without packed attention wherever Transformer Engine itself is not installed."""
+    """Builds the decoder's layer spec. Without Transformer Engine, Bridge's own would lack packed attention."""
     block = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=True)
     for layer in block.layer_specs if config.multi_latent_attention else ():
         layer.submodules.self_attention.module = PackedLatentAttention
@@ -19,7 +19,7 @@ def mixed_layers(config: Any) -> Any:
 
 
 class _GivenAngles(NamedTuple):
-    """Stands where latent attention keeps its own RoPE, which would number a pack's tokens from 0."""
+    """Replaces latent attention's own RoPE module, which would number a pack's tokens from 0."""
 
     angles: Tensor
     scale: float

@@ -19,5 +19,5 @@ class Rope:
         self.frequencies = frequencies.to(device)
 
     def angles(self, positions: Tensor) -> Tensor:
-        """As [tokens, 1, 1, rotated size]."""
+        """The rotation angles at these positions, as [tokens, 1, 1, rotated size]."""
         return torch.outer(positions.float(), self.frequencies).repeat(1, 2)[:, None, None]

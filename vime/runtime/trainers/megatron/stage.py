@@ -104,7 +104,7 @@ class PackCarrier(PackedSeqParams):
 
 
 def pack_for_rank(batch: MicroBatch, rank: int, num_ranks: int, tensor_size: int, device: torch.device) -> Pack:
-    """Context parallelism: a rank computes some of the prefix tree's tokens, and attends to the keys of all."""
+    """Builds a context-parallel rank's pack: it computes some of the tree's tokens, and attends to the keys of all."""
     tree = PrefixTree(batch)
     shares = _assign_chunks(tree.segments, num_ranks)
     lengths = [sum(chunk.num_queries for chunk in share) for share in shares]

@@ -52,7 +52,7 @@ class OwnWeights:
         return own_fields(fields, worker_index(self.vllm_config.parallel_config))
 
     def _require_own_experts(self, share: Share) -> None:
-        """vLLM would leave an expert that is never sent with whatever its memory holds."""
+        """Checks that weight sync sends every expert of this worker. vLLM would leave the rest uninitialized."""
         for places in self._expert_maps or [None]:
             held = {expert for expert, place in enumerate(places or ()) if place >= 0}
             if not places or not held.issubset(share.experts(len(places))):

@@ -74,10 +74,10 @@ def update_body(by_worker: Sequence[Body]) -> Body:
 
 
 def _for_workers(by_worker: Sequence[Body]) -> Body:
-    """vLLM gives all workers the same fields. Where they differ, vime's workers take theirs with `own_fields`."""
+    """Puts the workers' fields in one body. vLLM gives each all of it, and `own_fields` picks a worker's own."""
     return by_worker[0] if all(each == by_worker[0] for each in by_worker) else {_BY_WORKER: by_worker}
 
 
 def own_fields(fields: Body, worker: int) -> Body:
-    """`worker` counts through all of an engine's devices."""
+    """One worker's fields of a body. `worker` counts through all of an engine's devices."""
     return dict(fields[_BY_WORKER][worker] if _BY_WORKER in fields else fields)

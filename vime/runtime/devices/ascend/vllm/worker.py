@@ -33,7 +33,10 @@ class AscendWorker(OwnWeights, NPUWorker):
                 parameter.data = parameter.data.float()
 
     def _keep_expert_loaders(self) -> None:
-        """vLLM-Ascend drops them. Once a layer is complete, a bucket with other workers' experts would then fail."""
+        """Restores the experts' weight loaders, which vLLM-Ascend drops.
+
+        Without them, a bucket with other workers' experts would fail once a layer is complete.
+        """
         for layer in expert_layers(self.model_runner.model):
             for parameter in (layer.w13_weight, layer.w2_weight):
                 parameter.weight_loader = layer.weight_loader

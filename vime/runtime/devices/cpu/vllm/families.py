@@ -23,7 +23,7 @@ def prepare_families() -> None:
 
 
 def rotate_parts_of_heads_in_torch() -> None:
-    """The CPU's RoPE kernel takes heads to lie end to end, and silently mixes up latent attention's slices of them."""
+    """Computes latent attention's RoPE in torch. The CPU's kernel silently mixes up heads that are not contiguous."""
     kernel = RotaryEmbedding.forward_cpu
 
     def forward(rope: Any, positions: Tensor, query: Tensor, *rest: Any) -> Any:
