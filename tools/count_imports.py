@@ -15,7 +15,7 @@ from vime.spec import InputError
 
 # Patterns for what import lists as unsupported. A script counts under the first that matches.
 CAUSES = {
-    "Another program than those that import knows": r"found no command|its loop and|without end",
+    "A training program that import does not know": r"found no command|its loop and|without end",
     "Images": r"without images",
     "A critic": r"no critic",
     "Distillation": r"no distillation",
