@@ -29,6 +29,14 @@ def test_it_starts_in_the_jobs_container_and_its_report_lands_in_the_working_fol
         assert (script.wait(), "only into the working folder" in script.text) == (2, True)
 
 
+@pytest.mark.parametrize("words", [["--replies", "my replies"], ["--replies=my replies"]])
+def test_the_file_of_replies_reaches_the_container(engine, folder, words):
+    tiny = Job(engine, folder, 'echo "$6 $8 $9"; cat "$7"', {"rollout.tools": ["my.tool"]})
+    (folder / "my replies").write_text("[hello]\n")
+    script = tiny.start(*words, "--only", "inputs", script="rehearse.sh")
+    assert (script.wait(), script.text) == (0, "--replies --only inputs\n[hello]\n")
+
+
 def test_it_is_refused_while_the_job_runs(engine, folder):
     tiny = Job(engine, folder, RUNS)
     tiny.start_running()

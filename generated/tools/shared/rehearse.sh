@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests a node with a miniature of tools, and writes a report into the working folder.
-# Usage: rehearse.sh [--only PART] [--keep NAME] [--set KEY=VALUE] [--call-reward-url]
+# Usage: rehearse.sh [--only PART] [--keep NAME] [--set KEY=VALUE] [--call-reward-url] [--replies FILE]
 # Written by vime from the spec: change that and compile again, rather than this file.
 set -euo pipefail
 
