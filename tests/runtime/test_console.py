@@ -10,7 +10,7 @@ import logging, sys
 from tests.support.specs import make_job
 from vime.runtime.output.console import start_logging
 
-start_logging(make_job({{"reward": {{"function": "installed.score"}}}}), sys.stdout)
+start_logging(make_job({{"{key}": {{"function": "installed.score"}}}}), sys.stdout)
 {setup}
 logging.getLogger("mine").debug("detail")
 logging.getLogger("mine").info("progress")
@@ -27,7 +27,8 @@ for name, level in [("installed.judge", logging.INFO), ("library", logging.INFO)
         ("logging.basicConfig(level='DEBUG', format='%(message)s')", ["detail", "progress", "said", "said", "said"]),
     ],
 )
-def test_a_hooks_records_show_from_info_unless_it_sets_up_logging_itself(pytestconfig, setup, printed):
-    command = [sys.executable, "-c", PROGRAM.format(setup=setup)]
+@pytest.mark.parametrize("key", ["reward", "algorithm.advantage"])
+def test_a_hooks_records_show_from_info_unless_it_sets_up_logging_itself(pytestconfig, key, setup, printed):
+    command = [sys.executable, "-c", PROGRAM.format(key=key, setup=setup)]
     result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert result.stderr.splitlines() == printed

@@ -42,7 +42,7 @@ def progress_bar(steps_done: int, num_steps: int) -> tqdm:  # type: ignore[type-
 
 
 def _hook_packages(job: Job) -> set[str]:
-    return {function.partition(".")[0] for function in [*job.rollout.functions, *job.reward_functions]}
+    return {function.partition(".")[0] for function in job.functions}
 
 
 class _ToJobLog(logging.Handler):

@@ -147,6 +147,11 @@ class Job(Section):
         return [reward.function for reward in self.custom_rewards.values() if reward.function]
 
     @property
+    def functions(self) -> list[str]:
+        """The dotted paths of all the user's functions."""
+        return [*self.rollout.functions, *self.reward_functions, *self.algorithm.functions.values()]
+
+    @property
     def longest_context(self) -> int:
         """The most tokens in a prompt and response. Evaluation may allow longer responses than training."""
         evaluation = self.data.max_prompt_tokens + self.eval.longest_response[1] if self.eval else 0

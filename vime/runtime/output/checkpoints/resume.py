@@ -70,8 +70,7 @@ def noting_hook_changes(start: Manifest, job: Job) -> Manifest:
 
     Neither refuses a resume: fixing a hook or moving its service is a usual step after a failure.
     """
-    functions = [*job.rollout.functions, *job.reward_functions, *job.algorithm.functions.values()]
-    modules = code_fingerprints(functions, job.python_path)
+    modules = code_fingerprints(job.functions, job.python_path)
     hooks = {f"code in the module {module}": digest for module, digest in modules.items()}
     command = (job.rollout.agent and job.rollout.agent.command) or ()
     hooks |= {f"code in {word}": files_fingerprint([word]) for word in command[:2] if os.path.isfile(word)}
