@@ -12,16 +12,18 @@ from vime.runtime.rollout.agents.request import ApiError
 from vime.runtime.sample import Sample
 
 THINK = "<think>\nhm {0}\n</think>\n\n"
+XML_CALL = (
+    "<tool_call>\n<function=add>\n<parameter=a>\n{0}\n</parameter>\n<parameter=b>\n1\n</parameter>\n"
+    "</function>\n</tool_call>"
+)
 CALLS = {
     "qwen3": lambda n: THINK.format(n) + call("add", a=n, b=1),
     "qwen3_instruct_2507": lambda n: call("add", a=n, b=1),
     "qwen2_5": lambda n: f"Step {n}.\n" + call("add", a=n, b=1),
     "llama3_1": lambda n: json.dumps({"name": "add", "parameters": {"a": n, "b": 1}}),
     "llama3_2": lambda n: json.dumps({"name": "add", "parameters": {"a": n, "b": 1}}),
-    "qwen3_coder": lambda n: (
-        f"<tool_call>\n<function=add>\n<parameter=a>\n{n}\n</parameter>\n<parameter=b>\n1\n</parameter>\n"
-        "</function>\n</tool_call>"
-    ),
+    "qwen3_coder": XML_CALL.format,
+    "qwen3_5_nothink": XML_CALL.format,
 }
 
 
@@ -58,6 +60,20 @@ def test_a_tool_loop_of_ten_turns_is_one_sequence_that_matches_the_template(job_
     assert (sample.reward, sample.response, sample.status) == (1, "It is 2", Sample.Status.COMPLETED)
     assert sample.counts.items() >= {"turns": 10, "branches": 1, "tool_calls": 9, "tool_errors": 0}.items()
     assert sample.conversation == [*history, {"role": "assistant", "content": "It is 2"}]
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "qwen3_6"])
+def test_a_tool_call_is_read_after_thinking_that_the_template_opened(job_with, template):
+    async def talk(conversation):
+        [reply] = await ask(conversation, [user("count")], tools=[ADD])
+        await ask(conversation, [user("count"), reply, result_of(reply)], tools=[ADD])
+
+    replies = [f"hm\n</think>\n\n{text}" for text in (XML_CALL.format(1), "It is 2")]
+    [[sample]], engines = converse(job_with(template=template), replies, talk)
+    _, asked, result, answer = sample.conversation
+    assert (asked["reasoning_content"], result["content"], answer["content"]) == ("hm", "2", "It is 2")
+    assert trained_tokens(sample) == sum(engines.sampled, [])
+    assert sample.counts.items() >= {"turns": 2, "branches": 1, "tool_calls": 1, "tool_errors": 0}.items()
 
 
 @pytest.mark.parametrize("thinks", [True, False])

@@ -29,7 +29,7 @@ def tagged_json(text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
 
 
 def tagged_xml(text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-    """Qwen3-Coder's format: `<tool_call><function=name><parameter=key>value</parameter></function></tool_call>`."""
+    """Qwen3-Coder and Qwen3.5: `<tool_call><function=name><parameter=key>value</parameter></function></tool_call>`."""
     return _tagged(text, lambda body: _from_xml(body, tools))
 
 
