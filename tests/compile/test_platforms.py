@@ -152,3 +152,4 @@ def test_the_cache_of_a_hub_model_needs_a_volume(model, env, key):
     findings = findings_for({"model.path": model, "env": env}, yaml.safe_load(STARTERS["kubernetes"]))
     expected = [("warning", "missing-volume", key)] if key else []
     assert [(found.severity, found.rule, found.key) for found in findings] == expected
+    assert all(found.hint.endswith("such as {/cache: {claim: NAME}}") for found in findings)

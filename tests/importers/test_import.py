@@ -180,10 +180,12 @@ def test_a_value_of_the_run_is_a_placeholder_that_lint_refuses(vime_import, tmp_
     assert vime_import(script, "-o", str(spec)).exit_code == 0
     assert 'path: "<FILL IN: $ROOT>/a.jsonl"' in spec.read_text()
     assert main(["lint", str(spec)]) == 1
-    assert re.findall(r"error\[(\S+)\]: (\S+)", capsys.readouterr().out) == [
+    printed = capsys.readouterr().out
+    assert re.findall(r"error\[(\S+)\]: (\S+)", printed) == [
         ("placeholder", "data.path"),
         ("placeholder", "train.steps"),
     ]
+    assert "replace <FILL IN: ...> with the value that $ROOT has on the nodes" in printed
     given = vime_import(script + ' "$@"', "--env", "ROOT=/r", "--arg=--num-rollout", "--arg=9").job()
     assert (given.data.path, given.train.steps) == ("/r/a.jsonl", 9)
 
@@ -208,7 +210,7 @@ def test_a_credential_in_any_value_is_left_out_with_the_way_through_secrets(vime
     imported = vime_import(script, "--runtime", runtime)
     assert "hunter" not in imported.spec + imported.report
     assert "secrets: [NOTE, CACHE]" in imported.spec and "NO_IMPLICIT_TOKEN: " in imported.spec
-    assert "list SCORER_TOKEN under `secrets`" in imported.report and "in its place" not in imported.report
+    assert "list SCORER_TOKEN under `secrets`" in imported.report and "replace <FILL IN" not in imported.report
 
 
 def test_upstream_is_passed_the_flags_that_vime_has_no_key_for(vime_import):

@@ -44,7 +44,7 @@ def missing_modules(extra: str) -> list[str]:
 
 def require_extra(extra: str, fix: str | None = None) -> None:
     if missing := missing_modules(extra):
-        fix = fix or f"in a checkout of vime, run: pip install '.[{extra}]'"
+        fix = fix or f"in a checkout of vime, run: pip install '.[{extra}]' (or put a wheel's path for the dot)"
         raise InputError(f"this command needs vime[{extra}] (missing: {', '.join(missing)}); {fix}")
 
 

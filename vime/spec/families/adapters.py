@@ -36,7 +36,7 @@ def target_refusal(shape: Architecture, lora: Lora) -> Refusal | None:
         return Refusal(f"the model has {unknown} only in routed experts, which get no adapter", "remove that target")
     close = nearest(unknown, known.keys() - set(lora.targets or ()), 0.85)
     hint = f"did you mean {close}?" if close else f"choose among {', '.join(known)}, or remove train.lora.targets"
-    return Refusal(f"the model's attention and dense MLPs have no linear layer {unknown:.60}", hint)
+    return Refusal(f"the model's attention, dense MLPs and shared experts have no linear layer {unknown:.60}", hint)
 
 
 def _linear_layers(shape: Architecture, layers: range | None) -> Iterator[Weight]:

@@ -53,5 +53,6 @@ def _unfilled(node: YamlNode, path: KeyPath) -> Iterator[Fault]:
             yield from _unfilled(item, (*path, index))
     elif node.value and (match := _PLACEHOLDER.search(node.value)):
         key = dotted(path)
-        hint = secrets_hint(path) if match[1] == CREDENTIAL else f"write {match[1]} in its place"
+        wanted = f"the value that {match[1]} has on the nodes" if match[1].startswith("$") else match[1]
+        hint = secrets_hint(path) if match[1] == CREDENTIAL else f"replace <FILL IN: ...> with {wanted}"
         yield Fault(Finding(node.position, "error", "placeholder", key, f"{key} is not filled in", hint), path, path)

@@ -51,7 +51,9 @@ class Lora(Section):
     rank: int = required("The adapters' rank.", ge=1, le=4096)
     alpha: float = derived("An adapter's output is scaled by alpha / rank. Default: rank.", gt=0)
     targets: tuple[NonEmptyText, ...] | None = key(
-        None, "Linear layers by name, such as q_proj. Default: all those of attention and dense MLPs.", min_length=1
+        None,
+        "Linear layers by name, such as q_proj. Default: all those of attention, dense MLPs and shared experts.",
+        min_length=1,
     )
 
     @property

@@ -42,7 +42,8 @@ def trainer_memory(job: Job) -> Problems:
     hints = [f"{text} brings it to {gib(total)}" for text, total in totals.items() if total <= capacity]
     hint = "; ".join([*hints, _SUGGEST])
     if phase.state > capacity:
-        message = f"the trainer's state alone takes {gib(phase.state)} of a device's {gib(capacity)} ({phase})"
+        message = f"the trainer's state alone takes {gib(phase.state)} of a device's {gib(capacity)}"
+        message += f", and the trainer {gib(phase.total)} in all ({phase})"
         yield error(["train.parallel", "train.devices", "train"], message, hint)
     else:
         message = f"the trainer needs about {gib(phase.total)} of a device's {gib(capacity)} ({phase})"

@@ -8,7 +8,7 @@ from vime.spec.rules.base import Problems, error, rule, warning
 
 @rule("error", runtime="bundled", is_about_training=True)
 def lora_target(job: Job) -> Problems:
-    """A name in `train.lora.targets` is not a linear layer of the model's attention or dense MLPs.
+    """A name in `train.lora.targets` is not a linear layer of the model's attention, dense MLPs or shared experts.
 
     The names are those of the model's checkpoint. Embeddings, routers and routed experts get no adapter.
 

@@ -169,7 +169,9 @@ def missing_volume(job: Job) -> Problems:
         mount = max((each for each in read_only if f"{whole}/".startswith(f"{each}/")), key=len, default="")
         is_written = keys[0] in ("output_root", "tracking.tensorboard.path")
         if not mount:
-            yield (error if is_written else warning)(keys, f"no volume has {path}", f"add one to {key}")
+            example = f"{{/{whole.split('/')[1] or 'data'}: {{claim: NAME}}}}"
+            hint = f"add one to {key}, such as {example}"
+            yield (error if is_written else warning)(keys, f"no volume has {path}", hint)
         elif is_written and read_only[mount]:
             yield error(keys, f"{path} is on the read-only volume at {mount}", "put it on another volume")
 
