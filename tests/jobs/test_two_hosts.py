@@ -90,7 +90,7 @@ def test_a_head_that_is_killed_and_started_again_keeps_its_worker(cluster, unbro
     hold.unlink()
     two.start("a")
     two.assert_finishes(unbroken)
-    assert two.job.status["restarts"] == ["1 of 1, after step 2: the head, a, was started again while the job ran"]
+    assert two.job.status["restarts"] == ["1 of 1, after step 3: the head, a, was started again while the job ran"]
 
 
 @slow
