@@ -12,7 +12,7 @@ NAMES = (
     *("addition", "ragged", "production", "overlap", "balance", "loss_memory", "driver", "compile_time", "load_data"),
     *("checkpoints", "checkpoint_planning", "weight_update", "simulated_cluster", "slow_tool", "stale_learning"),
     *("presets", "dynamic_sampling", "simulated_filtering", "reward_processes", "export_memory"),
-    *("endpoint", "agent_learning"),
+    *("endpoint", "agent_learning", "lora_learning", "rehearsals"),
 )
 
 

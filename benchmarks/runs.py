@@ -76,7 +76,7 @@ def run_vime(
     """`visit` is called, every few seconds, with each of the job's processes."""
     settings = [f"output_root={folder}", f"cluster.ports.base={free_port_block()}", *changes]
     command = [sys.executable, "-m", "vime", "run", spec, *(f"--set={setting}" for setting in settings)]
-    peak_bytes, output = _watch(command, {}, folder, visit, measures_memory), Output(folder / Path(spec).stem)
+    peak_bytes, output = run_command(command, {}, folder, visit, measures_memory), Output(folder / Path(spec).stem)
     for weights in filter(Path.exists, [output.checkpoints, output.model]):
         shutil.rmtree(weights)
     return Run(read_metrics(output.metrics), peak_bytes)
@@ -90,11 +90,11 @@ def run_trl(folder: Path, changes: Sequence[str], micro_batch: int) -> Run:
     (folder / "job.json").write_text(JobFile.of(job).to_json())
     (folder / "rows.json").write_text(json.dumps([{"prompt": p.messages, "label": p.label} for p in prompts]))
     command = [PEER_PYTHON, "-P", str(Path(__file__).with_name("trl_trainer.py")), str(folder), str(micro_batch)]
-    peak_bytes = _watch(command, KEEP_FREED_MEMORY | {"HF_HUB_DISABLE_TELEMETRY": "1"}, folder)
+    peak_bytes = run_command(command, KEEP_FREED_MEMORY | {"HF_HUB_DISABLE_TELEMETRY": "1"}, folder)
     return Run(read_metrics(folder / "metrics.jsonl"), peak_bytes)
 
 
-def _watch(
+def run_command(
     command: list[str], env: Mapping[str, str], folder: Path, visit: Visit | None = None, measures_memory: bool = True
 ) -> int:
     """Runs `command` to its end, and returns the most memory that it and its descendants held."""
