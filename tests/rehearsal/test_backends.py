@@ -101,4 +101,4 @@ def test_a_job_rehearses_among_the_ascend_images_packages_without_a_driver(tmp_p
     finally:
         kill_all(pids_whose("cwd", tmp_path))
     for said in ("starting transformers and fsdp", "resuming from step 2", "fsdp for megatron", "not a CPU build"):
-        assert said in script.text
+        assert said in " ".join(script.text.split())  # the table wraps at the terminal's width
