@@ -88,6 +88,15 @@ def test_the_config_map_has_the_folders_files_and_the_pod_none_of_the_users_text
     assert "$(" not in json.dumps(workload)
 
 
+def test_a_pod_mounts_only_the_version_of_the_files_that_it_was_compiled_with():
+    names = []
+    for changes in ({}, {}, {"train.steps": 7}, {"env.NOTE": "a"}):
+        _, workload, config_map = manifest(changes | {"cluster.kubernetes.kind": "job"})
+        names.append(config_map["metadata"]["name"])
+        assert workload["spec"]["template"]["spec"]["volumes"][0]["configMap"]["name"] == names[-1]
+    assert names[0] == names[1] and len(set(names)) == 3
+
+
 def test_a_pod_asks_for_its_devices_and_takes_the_specs_additions():
     own = {"name": "ascend", "args": ["--fresh"], "resources": {"limits": {"memory": "1Ti"}}}
     added = {"spec": {"nodeSelector": {"pool": "y"}, "containers": [own]}}

@@ -1,5 +1,6 @@
 """The file for Kubernetes: kubernetes.yaml, with a workload of one of three kinds, and the job's files."""
 
+import hashlib
 import json
 import re
 from typing import Any
@@ -24,15 +25,16 @@ def kubernetes_files(compiled: JobFile, files: dict[str, str]) -> dict[str, str]
     job, settings = compiled.job, compiled.job.cluster.kubernetes
     assert settings
     metadata = {"name": object_name(job.name), **({"namespace": settings.namespace} if settings.namespace else {})}
-    template = _merged(_pod_template(job, settings), _with_text(settings.pod))
+    embedded = {_key(name): _printable(files[name]) for name in POD_FILES}
+    config_map = _config_map_name(job, embedded)
+    template = _merged(_pod_template(job, settings, config_map), _with_text(settings.pod))
     # MindCluster's operator reads some of them, such as sp-block, from the workload and not from its pods.
     marks = {key: value for key, value in template.get("metadata", {}).items() if key in ("labels", "annotations")}
     workload = {"volcano": _volcano_job, "job": _indexed_job, "ascendjob": _ascend_job}[settings.kind]
     documents = {
         "workload": _dump(workload(metadata | marks, settings, template)),
-        "config_map": _dump({"apiVersion": "v1", "kind": "ConfigMap", "metadata": _of_files(metadata)}),
+        "config_map": _dump({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata | {"name": config_map}}),
     }
-    embedded = {_key(name): _printable(files[name]) for name in POD_FILES}
     return {"kubernetes.yaml": fill("kubernetes.yaml", compiled, **documents, embedded=embedded)}
 
 
@@ -89,10 +91,10 @@ def _ascend_job(metadata: Map, settings: Kubernetes, template: Map) -> Map:
     return {"apiVersion": "mindxdl.gitee.com/v1", "kind": "AscendJob", "metadata": labelled, "spec": spec}
 
 
-def _pod_template(job: Job, settings: Kubernetes) -> Map:
+def _pod_template(job: Job, settings: Kubernetes, config_map: str) -> Map:
     assert job.container
     items = [{"key": _key(name), "path": name} for name in POD_FILES]
-    own_files = _of_files({"name": object_name(job.name)}) | {"items": items}
+    own_files = {"name": config_map, "items": items}
     memory = {"medium": "Memory", "sizeLimit": format_size(job.container.shm_size).removesuffix("B")}
     # By mount path: the volume's name, its source, and the mount's options.
     volumes: dict[str, tuple[str, Map, Map]] = {
@@ -174,8 +176,10 @@ def _merged(base: Any, changes: Any, key: str = "") -> Any:
     return list(by_identity.values())
 
 
-def _of_files(metadata: Map) -> Map:
-    return metadata | {"name": f"{metadata['name']}-files"}
+def _config_map_name(job: Job, embedded: dict[str, str]) -> str:
+    """Depends on the content. Under a fixed name, a new pod could mount an earlier version, and run its settings."""
+    digest = hashlib.sha256(json.dumps(embedded).encode()).hexdigest()
+    return f"{object_name(job.name)}-{digest[:10]}"
 
 
 def _key(file: str) -> str:
