@@ -95,6 +95,7 @@ def build(work: Path) -> Path:
     # An isolated build would fetch the CUDA build of torch that the source package names.
     pip("install", "--target", work / "tools", "--requirement", BUILD_TOOLS)
     env = os.environ | {"PYTHONPATH": str(work / "tools"), "VLLM_TARGET_DEVICE": "empty"}
+    env.pop("PIP_BUILD_CONSTRAINT", None)  # newer pips refuse it in a build that is not isolated
     source = download(work, env | {"VLLM_VERSION_OVERRIDE": VERSION})
 
     library = compile_kernels(source, work)
