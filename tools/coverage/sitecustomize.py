@@ -33,7 +33,9 @@ def blocks(tree: ast.AST) -> list[list[ast.stmt]]:
 
 
 def is_counted(statement: ast.stmt) -> bool:
-    """Docstrings and `...` do nothing."""
+    """Docstrings and `...` do nothing, and no mark may stand before an import from `__future__`."""
+    if isinstance(statement, ast.ImportFrom):
+        return statement.module != "__future__"
     return not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant))
 
 
