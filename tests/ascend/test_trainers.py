@@ -5,6 +5,7 @@ import pytest
 from tests.ascend import trainer_cases
 from tests.ascend.stand_in.ranks import npu_job, npu_ranks, use_stand_ins
 from tests.runtime.megatron.jobs import ALL_OFFLOADS
+from tests.support.models import make_model
 from tests.support.parity import slow
 from tests.support.ranks import RankError
 
@@ -55,6 +56,22 @@ def test_parity(tiny_models, tmp_path, backend, kind, num_ranks, parallel, chang
 def test_fsdp_trains_a_mixture_in_bfloat16(tiny_models):
     with npu_ranks(npu_job(tiny_models["qwen3_moe"], "fsdp", 1, BFLOAT16)) as ranks:
         trainer_cases.assert_trains_in_bfloat16(ranks)
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "offload"),
+    [
+        ("fsdp", "qwen3", {}),
+        ("megatron", "qwen3", {"optimizer": True}),
+        slow("megatron", "qwen3_moe", {"optimizer": True}),
+    ],
+)
+def test_a_trainer_never_holds_a_second_copy_of_its_state(tmp_path, backend, kind, offload):
+    model = make_model(
+        tmp_path, kind, hidden_size=512, intermediate_size=1024, num_hidden_layers=12, moe_intermediate_size=256
+    )
+    with npu_ranks(npu_job(model, backend, 1, BFLOAT16 | {"train.offload": offload, "algorithm": {}})) as ranks:
+        trainer_cases.assert_peak_memory_is_the_planned_state(ranks)
 
 
 def keep_mindspeeds_experts(rank):

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from tests.support.lora import PeftTrainer
 from tests.support.parity import PlainTrainer, assert_step_matches, largest_difference, make_groups, train
 from vime.runtime.algorithm.losses import Loss
 from vime.runtime.batching.sequence import TrainSequence
+from vime.runtime.models.config import shape_of
+from vime.spec.planning import memory
 
 DENSE_KERNELS = {"npu_fusion_attention", "npu_rms_norm", "npu_swiglu", "npu_rotary_mul"}
 EXPERT_KERNELS = {"npu_moe_token_permute", "npu_moe_token_unpermute", "npu_grouped_matmul"}
@@ -69,6 +72,19 @@ def assert_trains_in_bfloat16(ranks):
     assert train(ranks, make_groups(ranks.compiled.job))["grad_norm"] > 0
     changes = [np.abs(after - before[name]).max() for name, after in ranks.weights().items()]
     assert 0 < np.max(changes) < 0.02  # two updates at a rate of 0.002
+
+
+def most_device_bytes(rank):
+    return torch.ops.stand_in.most_bytes_in_use()
+
+
+def assert_peak_memory_is_the_planned_state(ranks):
+    """From the start to the end of an update. Its one token has next to no activations."""
+    job = ranks.compiled.job
+    state = memory.training(job, shape_of(Path(job.model.path), {})).state
+    update_on_fillers(ranks, 0.1)
+    (peak,) = ranks.call(most_device_bytes)
+    assert 1 <= peak / state < 1.1, f"{peak:,} bytes for a state of {state:,}"
 
 
 def send_every_token_to_the_first_experts(rank):

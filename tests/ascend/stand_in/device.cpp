@@ -12,7 +12,6 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
 
-#include <atomic>
 #include <bit>
 #include <map>
 #include <mutex>
@@ -41,13 +40,23 @@ struct HostBacked : Allocator {
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
 };
 
-std::atomic<int64_t> num_bytes_ever_allocated = 0;
+std::mutex device_lock;
+std::map<void*, size_t> device_blocks;
+int64_t num_bytes_ever_allocated = 0, num_bytes_in_use = 0, most_bytes_in_use = 0;
 
 struct : HostBacked {
   DataPtr allocate(size_t size) override {
     void* data = poisoned(size);
+    std::lock_guard lock(device_lock);
+    device_blocks[data] = size;
     num_bytes_ever_allocated += size;
-    return {data, data, &free_cpu, bound_device};
+    most_bytes_in_use = std::max(most_bytes_in_use, num_bytes_in_use += size);
+    return {data, data, &release, bound_device};
+  }
+  static void release(void* data) {
+    std::lock_guard lock(device_lock);
+    num_bytes_in_use -= device_blocks.extract(data).mapped();
+    free_cpu(data);
   }
 } device_allocator;
 
@@ -205,7 +214,8 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 TORCH_LIBRARY(stand_in, library) {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   library.def("bind", [](int64_t index) { bound_device = Device(NPU, index); });
-  library.def("num_bytes_ever_allocated", [] { return num_bytes_ever_allocated.load(); });
+  library.def("num_bytes_ever_allocated", [] { return num_bytes_ever_allocated; });
+  library.def("most_bytes_in_use", [] { return most_bytes_in_use; });
   library.def("num_bytes_ever_pinned", [] { return num_bytes_ever_pinned; });
 }
 

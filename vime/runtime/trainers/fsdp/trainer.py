@@ -55,7 +55,8 @@ class FsdpTrainer:
         ]
         on_host = all(local(parameter).is_cpu for parameter in parameters)
         betas = (settings.betas[0], settings.betas[1])
-        optimizer = torch.optim.AdamW(groups, settings.lr, betas, settings.eps, fused=on_host or None)
+        # On an NPU, torch would choose foreach, which makes a temporary copy of all second moments.
+        optimizer = torch.optim.AdamW(groups, settings.lr, betas, settings.eps, foreach=False, fused=on_host)
         # Allocate the state now, so that a checkpoint can load into it and a lack of memory shows at once.
         for parameter in parameters:
             moments = {name: torch.zeros_like(parameter) for name in _MOMENTS}

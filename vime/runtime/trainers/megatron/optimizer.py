@@ -17,21 +17,32 @@ from vime.spec.models.training import Train
 _STATE = ("param", "exp_avg", "exp_avg_sq")  # the fp32 master weight and AdamW's moments
 
 
+def move_into_buffers(model: Any) -> DistributedDataParallel:
+    """Copies the trained parameters into flat buffers, and allocates their gradients."""
+    mark_experts(model)
+    settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    replicas = DistributedDataParallel(model.config, settings, model)
+    # Without the token count, which Megatron would divide the gradients by.
+    model.config.finalize_model_grads_func = lambda *_, **__: finalize_model_grads([replicas])
+    return replicas
+
+
+def free_parameters(model: Any) -> None:
+    """Replaces each parameter by zeros that take no memory, until `move_into_buffers` gives it some."""
+    for parameter in model.parameters():
+        parameter.data = parameter.new_zeros(()).expand_as(parameter)
+
+
 class ShardedAdamW:
     """AdamW with its state sharded over data-parallel ranks. Load the model first: it copies the weights."""
 
-    def __init__(self, model: Any, train: Train) -> None:
-        self.settings = train.optimizer
+    def __init__(self, replicas: DistributedDataParallel, train: Train) -> None:
+        self.replicas, self.settings = replicas, train.optimizer
         self.is_offloaded = train.offload.optimizer
         self.num_steps = torch.tensor([0])  # a tensor, so that a checkpoint loads into it
-        mark_experts(model)
-        buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-        self.replicas = DistributedDataParallel(model.config, buffers, model)
-        # Without the token count, which Megatron would divide the gradients by.
-        model.config.finalize_model_grads_func = lambda *_, **__: finalize_model_grads([self.replicas])
         with torch.no_grad():  # or fp32 shards would be autograd's views, which cannot be offloaded
             self.megatron = get_megatron_optimizer(
-                self._config(model.config.params_dtype), [self.replicas], use_gloo_process_groups=False
+                self._config(replicas.config.params_dtype), [replicas], use_gloo_process_groups=False
             )
         exempt_from_decay(self.megatron.param_groups)
         self._allocate_state()

@@ -21,7 +21,7 @@ from vime.runtime.trainers.megatron.adapters import adapter_slices, add_adapters
 from vime.runtime.trainers.megatron.checkpoint import find_torch_dist, load_torch_dist_weights, slices_of
 from vime.runtime.trainers.megatron.export import export
 from vime.runtime.trainers.megatron.hugging_face import HuggingFaceWeights
-from vime.runtime.trainers.megatron.optimizer import ShardedAdamW
+from vime.runtime.trainers.megatron.optimizer import ShardedAdamW, free_parameters, move_into_buffers
 from vime.runtime.trainers.megatron.provider import make_provider, refusing_bad_settings
 from vime.runtime.trainers.megatron.rope import Rope
 from vime.runtime.trainers.megatron.stage import Stage
@@ -44,30 +44,39 @@ class MegatronTrainer:
             )
         self.replica: int = parallel_state.get_data_parallel_rank()
         self.offloader = Offloader(job.train.offload, self._device_tensors)
-        self.reference = self._load(job.model.reference) if job.loads_reference else None
+        self.reference = self._build() if job.loads_reference else None
         if self.reference:
+            self._load(self.reference, job.model.reference)
             self.reference.gpt.requires_grad_(False)
             self.offloader.place("reference")  # before the policy needs the memory
-        self.policy = self._load(job.model.weights)
-        lora = job.train.lora
-        self.merging = add_adapters(self.policy.gpt, self.original, lora, job.seed) if lora else Merging()
-        self.optimizer = ShardedAdamW(self.policy.gpt, job.train)
+        self.policy, self.merging = self._build(), Merging()
+        if lora := job.train.lora:
+            self._load(self.policy, job.model.weights)
+            self.merging = add_adapters(self.policy.gpt, self.original, lora, job.seed)
+            replicas = move_into_buffers(self.policy.gpt)
+        else:  # load into the buffers, or the device would hold the weights twice while they move
+            free_parameters(self.policy.gpt)
+            replicas = move_into_buffers(self.policy.gpt)
+            self._load(self.policy, job.model.weights)
+        self.optimizer = ShardedAdamW(replicas, job.train)
         self.export_tasks = self.original.tasks(self.policy.gpt)
         # Blocks are views, which torch cannot take of an offloaded tensor. So they are made once, now.
         slices = adapter_slices(self.policy.gpt) if lora else slices_of(self.policy.gpt, self.vocab_size)
         self._blocks = [*(each.block for each in slices), *self.optimizer.blocks(slices)]
 
-    def _load(self, path: str) -> Stage:
-        report_progress(f"loading {path}")
+    def _build(self) -> Stage:
+        report_progress("building the model")
         rope = Rope(self.original.shape, self.original.config, self.device.torch_device)
         with refusing_bad_settings():
-            stage = Stage(self.provider, rope, self.vocab_size, self.job.rollout.temperature, self.device.torch_device)
+            return Stage(self.provider, rope, self.vocab_size, self.job.rollout.temperature, self.device.torch_device)
+
+    def _load(self, stage: Stage, path: str) -> None:
+        report_progress(f"loading {path}")
         folder = model_folder(path)
         if torch_dist := find_torch_dist(folder):
             load_torch_dist_weights(stage.gpt, self.vocab_size, torch_dist)
         else:
             self.original.other_weights(folder).load_into(stage.gpt)
-        return stage
 
     def log_probs(self, batches: list[MicroBatch], reference: bool) -> list[Floats]:
         stage = self.reference if reference else self.policy
