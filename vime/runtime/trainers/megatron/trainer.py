@@ -56,6 +56,7 @@ class MegatronTrainer:
             replicas = move_into_buffers(self.policy.gpt)
         else:  # load into the buffers, or the device would hold the weights twice while they move
             free_parameters(self.policy.gpt)
+            device.release_memory()  # HCCL cannot use what torch has cached
             replicas = move_into_buffers(self.policy.gpt)
             self._load(self.policy, job.model.weights)
         self.optimizer = ShardedAdamW(replicas, job.train)

@@ -31,12 +31,16 @@ def _to_host(values: Any, as_numpy: bool = False, record_stream: bool = False) -
     return values.numpy() if as_numpy and torch.is_tensor(values) else values
 
 
-def apply() -> None:
+def replace_transformer_engine() -> None:
     gpt_layer_specs.TESpecProvider = CpuLayers
     transformer_block.LayerNormImpl = gpt_layer_specs.TENorm = TENorm
     multi_latent_attention.TELinear = TELinear
     moe_utils.te_general_gemm = None
     optimizer_config.is_te_min_version = lambda version: False
+
+
+def apply() -> None:
+    replace_transformer_engine()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
     token_dispatcher.maybe_move_tensor_to_cpu = _to_host
     HybridDeviceOptimizer._get_sub_optimizer_param_groups = _offload_as_from_device
