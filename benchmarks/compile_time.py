@@ -29,16 +29,16 @@ def measure(folder: Path) -> Iterator[Figure]:
     for name, work in _BASELINES.items():
         basis = f"{seconds['compile'] * 1000:.0f} ms, {seconds[name] * 1000:.0f} ms"
         yield Figure.at_most(f"`vime compile` over {work}", seconds["compile"] / seconds[name], 1.4, basis)
-    yield from _large_jobs(folder)
+    yield from _large_jobs(folder, env)
     phases = _medians(_phases, folder / "phases", env)
     for phase, own in phases.items():
         yield Figure(f"Share of `vime compile`: {phase}", f"{own / sum(phases.values()):.0%}")
 
 
-def _large_jobs(folder: Path) -> Iterator[Figure]:
+def _large_jobs(folder: Path, env: Env) -> Iterator[Figure]:
     def seconds(num_nodes: int, *words: str) -> float:
         cluster = f"cluster={{nodes: null, hardware: a3, host_memory: 2TiB, slurm: {{nodes: {num_nodes}}}}}"
-        return _cpu_seconds(["-m", "vime", *words, str(SPEC), "--set", cluster], dict(os.environ))
+        return _cpu_seconds(["-m", "vime", *words, str(SPEC), "--set", cluster], env)
 
     yield Figure.at_most("`vime plan --suggest` for 256 devices", seconds(16, "plan", "--suggest"), 2, "CPU seconds")
     small, large = (seconds(count, "compile", "-o", f"{folder}/{count}-nodes") for count in (512, 4096))

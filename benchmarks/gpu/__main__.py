@@ -24,6 +24,7 @@ def main() -> None:
     if unknown := set(arguments.cases) - set(table.CASES):
         parser.error(f"there is no case {min(unknown)}; choose from {', '.join(table.CASES)}")
     print_row(table.COLUMNS)
+    print_row("---" for _ in table.COLUMNS)
     for case in arguments.cases or table.CASES:
         with tempfile.TemporaryDirectory() as folder:
             print_row([case, *in_new_process(table.measure, Path(folder), *table.CASES[case])])

@@ -37,18 +37,10 @@ class Gpu:
 
     def prepare_megatron(self) -> MegatronAdapter:
         imports.import_megatron()
-        from megatron.core.models.gpt import gpt_layer_specs
-        from megatron.core.optimizer import optimizer_config
-        from megatron.core.transformer import transformer_block
-        from megatron.core.transformer.moe import moe_utils
+        from vime.runtime.devices.cpu.megatron import core_patches, layers
 
-        from vime.runtime.devices.cpu.megatron.layers import CpuLayers, TEDotProductAttention, TENorm
-
-        gpt_layer_specs.TESpecProvider = CpuLayers
-        transformer_block.LayerNormImpl = gpt_layer_specs.TENorm = TENorm
-        moe_utils.te_general_gemm = None
-        optimizer_config.is_te_min_version = lambda version: False
-        TEDotProductAttention.kernel = packed_attention
+        core_patches.replace_transformer_engine()
+        layers.TEDotProductAttention.kernel = packed_attention
         # MindSpeed's AdamW is fused too. torch's default would add a copy of the second moments.
         mock.patch.object(AdamW, "__init__", partialmethod(AdamW.__init__, fused=True)).start()
         return CpuAdapter()

@@ -30,7 +30,7 @@ CASES = {
     "8b-megatron-2-lora": ("qwen3-8b", 2, [f"{TENSOR}2", LORA]),
     "30b-a3b-megatron-16": ("qwen3-30b-a3b", 16, [f"{TENSOR}4", "train.parallel.expert=8", HOST_OPTIMIZER]),
 }
-COLUMNS = ("Case", "Estimate", "Allocated", "Reserved", "Error", "Offloaded")
+COLUMNS = ("Case", "Estimate", "Allocated", "Error", "Reserved", "Offloaded")
 
 
 def measure(folder: Path, preset: str, num_devices: int, settings: list[str]) -> list[str]:
@@ -42,12 +42,18 @@ def measure(folder: Path, preset: str, num_devices: int, settings: list[str]) ->
     estimate = phase.total - phase.parts["overhead"]  # torch does not see the overhead
     allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     lone.rank.keep_on_device("nothing")
-    sizes = (f"{size / GIB:.1f}" for size in (estimate, allocated, reserved))
-    return [*sizes, f"{estimate / allocated - 1:+.0%}", f"{torch.cuda.memory_reserved() / GIB:.2f}"]
+    return [
+        f"{estimate / GIB:.1f}",
+        f"{allocated / GIB:.1f}",
+        f"{estimate / allocated - 1:+.0%}",
+        f"{reserved / GIB:.1f}",
+        f"{torch.cuda.memory_reserved() / GIB:.2f}",
+    ]
 
 
 @torch.no_grad()
 def randomize(trainer: Any) -> None:
     """With weights of zero, a router would send all tokens to the same experts."""
     for parameter in getattr(trainer.policy, "gpt", trainer.policy).parameters():
-        local(parameter).normal_(mean=parameter.ndim == 1, std=0.02)
+        is_norm = parameter.ndim == 1
+        local(parameter).normal_(mean=1 if is_norm else 0, std=0.02)
