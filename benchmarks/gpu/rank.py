@@ -25,7 +25,7 @@ def job_of(model: Path, settings: list[str]) -> JobFile:
     """A job for A2 devices, with vime's defaults for all that `settings` leaves out."""
     spec = {
         "name": "gpu",
-        "cluster": {"hardware": "a2", "devices_per_node": 16},
+        "cluster": {"hardware": "a2"},
         "placement": "colocated",
         "model": {"path": str(model)},
         "data": {"path": "/unused.jsonl", "max_prompt_tokens": 1024},
